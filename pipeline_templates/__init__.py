@@ -1,0 +1,1 @@
+"""The KFP pipeline: its source, and the compiled YAML that both back ends run."""

@@ -1,0 +1,92 @@
+"""Every error that the SDK raises on purpose, and the hints that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+from importlib.util import find_spec
+
+
+class TuningError(Exception):
+    """The root of the SDK's errors."""
+
+
+class InvalidRequestError(TuningError, ValueError):
+    """An argument, or a file of settings, can't be used."""
+
+
+class DatasetError(InvalidRequestError):
+    """The data can't be trained on. `line` is the first faulty line or row, counted from 1."""
+
+    def __init__(self, message: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+class ModelError(InvalidRequestError):
+    """The model is missing, gated, or of a kind that can't be tuned."""
+
+
+class NoMachineFitsError(InvalidRequestError):
+    """No machine that the request allows can run the job."""
+
+
+class CostLimitError(InvalidRequestError):
+    """The job would cost more than `max_cost_usd`."""
+
+
+class NotFoundError(InvalidRequestError):
+    """No job, tuned model or deployment has that name."""
+
+
+class MissingExtraError(TuningError, ImportError):
+    """The feature needs an optional dependency."""
+
+
+class StorageError(TuningError):
+    """A folder or bucket can't be read or written."""
+
+
+class CloudError(TuningError):
+    """Google Cloud refused a call or could not be reached."""
+
+
+class JobFailedError(TuningError):
+    """A job ended without a model."""
+
+
+class JobCancelledError(JobFailedError):
+    """The job was cancelled."""
+
+
+class OutOfMemoryError(JobFailedError):
+    """The device or its host ran out of memory, even at the smallest micro-batch."""
+
+
+class QuotaError(JobFailedError):
+    """The project has too little quota for the machine."""
+
+
+class StockOutError(JobFailedError):
+    """The region has no such machine free."""
+
+
+class InvalidSpecError(JobFailedError):
+    """Vertex AI rejected the job's specification."""
+
+
+class WaitTimeoutError(TuningError, TimeoutError):
+    """Waiting ended before the job did. The job goes on."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """Return a sentence, with a leading space, that offers the nearest known name; or nothing if none is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.5)
+    return f' Did you mean "{by_lower_case[nearest[0]]}"?' if nearest else ""
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    """Raise `MissingExtraError` unless all `modules` are installed. Imports none of them."""
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise MissingExtraError(
+            f"{purpose} needs {', '.join(missing)}. In a checkout of tuning_sdk, run: pip install '.[{extra}]'"
+        )

@@ -1,0 +1,36 @@
+"""What every model object is made of: files and a shape."""
+
+import os
+from functools import cached_property
+from typing import Self
+
+from tuning_sdk.architectures import ModelShape
+from tuning_sdk.model_files import ModelFiles
+from tuning_sdk.planning.registry import listed_config
+
+
+class PretrainedModel:
+    """A base model or a tuned one. Weights are loaded only when a prediction needs them."""
+
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
+
+    @classmethod
+    def from_pretrained(cls, model_name: str | os.PathLike[str], *, revision: str | None = None) -> Self:
+        """Open a Hub model, or a model folder on this machine or in Cloud Storage. Reads only its config."""
+        model = cls(ModelFiles(model_name, revision))
+        model.config  # noqa: B018 - a wrong name should fail here, not at the first use
+        return model
+
+    @cached_property
+    def config(self) -> dict[str, object]:
+        """The model's `config.json`. That of a listed model comes from the registry, with no network or token."""
+        listed = listed_config(self.files.reference) if self.files.on_hub and not self.files.pinned else None
+        return listed or self.files.config
+
+    @cached_property
+    def shape(self) -> ModelShape:
+        return ModelShape.from_config(self.config)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.files.reference!r})"

@@ -1,0 +1,153 @@
+"""A model's files, wherever they are: on the Hugging Face Hub, in a folder or in Cloud Storage."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tuning_sdk import settings
+from tuning_sdk.errors import ModelError
+from tuning_sdk.storage import locate
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# Weights as safetensors only, and no Python files: neither pickles nor remote code are ever run.
+MODEL_FILE_PATTERNS = ("*.safetensors", "*.json", "*.jinja", "*.txt", "*.model")
+
+
+class ModelFiles:
+    """Fetches each file when it is first asked for. All of a Hub model's files come from one commit."""
+
+    def __init__(self, reference: str | os.PathLike[str], revision: str | None = None) -> None:
+        text = os.fspath(reference)
+        self.in_cloud = text.startswith("gs://")
+        is_folder = bool(text) and Path(text).expanduser().is_dir()
+        self.on_hub = not (self.in_cloud or is_folder)
+        if self.on_hub and Path(text).is_file():
+            kind = "GGUF files are for inference only" if text.endswith(".gguf") else f"{text} is a file"
+            raise ModelError(f"{kind}. Name the folder or the Hub id that has the model's config.json.")
+        if self.on_hub and not (isinstance(reference, str) and _HUB_ID.fullmatch(text)):
+            raise ModelError(f'"{text}" is neither a folder nor a Hub id such as "Qwen/Qwen3-8B".')
+        self.reference = text if self.on_hub else locate(text).uri
+        self._revision = revision or None
+        self.pinned = bool(revision)
+        self._found: dict[str, Path | None] = {}
+
+    def __repr__(self) -> str:
+        return f"ModelFiles({self.reference!r})"
+
+    @cached_property
+    def revision(self) -> str | None:
+        """The Hub commit, or `None` for a folder."""
+        if not self.on_hub:
+            return None
+        config = self._download("config.json", self._revision) or self._download("adapter_config.json", self._revision)
+        return config.parent.name if config else self._revision
+
+    def find(self, name: str) -> Path | None:
+        """Return a local path of the file `name`, or `None` if the model has no such file."""
+        if name not in self._found:
+            if self.on_hub:
+                self._found[name] = self._download(name, self.revision)
+            else:
+                file = locate(self.reference) / name
+                self._found[name] = file.fetch(self._cache / name) if file.is_file() else None
+        return self._found[name]
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        """Return the object in a JSON file, or `None` if the model has no such file."""
+        if (path := self.find(name)) is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except (ValueError, RecursionError) as error:
+            raise ModelError(f"{name} of {self.reference} is not valid JSON: {error}.") from None
+        if not isinstance(content, dict):
+            raise ModelError(f"{name} of {self.reference} should hold a JSON object.")
+        return content
+
+    @cached_property
+    def base(self) -> "ModelFiles | None":
+        """The model that this one adapts, if these are the files of a peft adapter."""
+        if self.find("config.json") or not (adapter := self.read_json("adapter_config.json")):
+            return None
+        return ModelFiles(adapter["base_model_name_or_path"], adapter.get("revision"))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The content of `config.json`; for an adapter, that of its base model."""
+        if (config := (self.base or self).read_json("config.json")) is None:
+            raise ModelError(
+                f"{self.reference} has no config.json, so it is not a transformers model. If it is a GGUF export, "
+                "which is for inference only, name the model that it was made from."
+            )
+        return config
+
+    def folder(self) -> Path:
+        """Return a local folder with all the files, weights included."""
+        if not self.on_hub:
+            return locate(self.reference).fetch(self._cache)
+        from huggingface_hub import snapshot_download
+
+        with self._hub_errors():
+            return Path(
+                snapshot_download(
+                    self.reference,
+                    revision=self.revision,
+                    allow_patterns=list(MODEL_FILE_PATTERNS),
+                    ignore_patterns=["*/*", "consolidated*"],  # other runtimes' copies of the same weights
+                )
+            )
+
+    def has_weights(self) -> bool:
+        """Say whether there are safetensors weights, without downloading them."""
+        names = ("model.safetensors", "model.safetensors.index.json")
+        if not self.on_hub:
+            return any((locate(self.reference) / name).is_file() for name in names)
+        from huggingface_hub import file_exists, try_to_load_from_cache
+
+        if any(isinstance(try_to_load_from_cache(self.reference, name, revision=self.revision), str) for name in names):
+            return True
+        with self._hub_errors():
+            return any(file_exists(self.reference, name, revision=self.revision) for name in names)
+
+    @property
+    def _cache(self) -> Path:
+        return settings.home() / "cache" / "models" / hashlib.sha256(self.reference.encode()).hexdigest()[:32]
+
+    def _download(self, name: str, revision: str | None) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        with self._hub_errors():
+            try:
+                return Path(hf_hub_download(self.reference, name, revision=revision))
+            except errors.RemoteEntryNotFoundError:
+                return None
+
+    @contextmanager
+    def _hub_errors(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
+        except errors.GatedRepoError as error:
+            raise ModelError(
+                f"{self.reference} is gated. Accept its licence at https://huggingface.co/{self.reference}, "
+                "then run `hf auth login` or set HF_TOKEN."
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise ModelError(
+                f'There is no folder or Hub model "{self.reference}". Check the spelling; '
+                "for a private model, run `hf auth login` or set HF_TOKEN."
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise ModelError(f'{self.reference} has no revision "{self._revision}".') from error
+        except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError, errors.OfflineModeIsEnabled) as error:
+            raise ModelError(
+                f"Can't get {self.reference} from the Hugging Face Hub. Check the name and the network, "
+                f"or name a local folder. ({str(error).strip().splitlines()[0]})"
+            ) from error

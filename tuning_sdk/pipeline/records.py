@@ -1,0 +1,119 @@
+"""The records in a job folder. Users keep these files, so a new field needs a default and an old one stays."""
+
+import traceback
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Literal, Self
+
+from tuning_sdk import errors
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.validation import Frozen
+
+FORMAT_VERSION = 1
+
+
+class JobState(StrEnum):
+    """Where a job stands. A stopped job reached its cost limit and saved the model as it then was."""
+
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def ended(self) -> bool:
+        return self not in (JobState.PENDING, JobState.RUNNING)
+
+    @property
+    def has_model(self) -> bool:
+        return self in (JobState.SUCCEEDED, JobState.STOPPED)
+
+
+class ErrorRecord(Frozen):
+    """An exception on its way from the process that raised it to the one that waits."""
+
+    kind: str
+    message: str
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        kind = type(error).__name__
+        if not isinstance(error, errors.TuningError):
+            return cls(
+                kind="JobFailedError", message=f"{kind}: {error}", traceback="".join(traceback.format_exception(error))
+            )
+        return cls(kind=kind, message=str(error))
+
+    def exception(self) -> errors.TuningError:
+        error = getattr(errors, self.kind, errors.JobFailedError)(self.message)
+        if self.traceback:
+            error.add_note(f"In the worker:\n{self.traceback}")
+        return error
+
+
+class DataSource(Frozen):
+    """The file that a job's data came from, so that resuming can notice a change."""
+
+    path: str
+    sha256: str
+
+
+class JobRecord(Frozen):
+    """`job.json`: what was submitted. Only the client writes it."""
+
+    format_version: int = FORMAT_VERSION
+    id: str
+    created_at: datetime
+    model_class: str
+    base_model: str
+    plan: dict[str, Any]
+    parameters: PipelineParameters
+    sources: tuple[DataSource, ...] = ()
+    run: int = 1  # each resume() starts the next run
+    cancelled: bool = False
+
+
+class Measurements(Frozen):
+    """What the job really used, to set beside the plan's estimate. Memory is that of the fullest device."""
+
+    device_name: str | None = None
+    peak_bytes: int | None = None  # tensors
+    required_bytes: int | None = None  # all that the process held: on a CPU, its peak resident memory
+    tokens_per_second: float | None = None
+    startup_seconds: float | None = None
+    duration_seconds: float | None = None
+    micro_batch_tokens: int | None = None
+    recomputed_layers: int | None = None
+    estimate_missed: bool = False  # the device ran out of memory, and the worker shrank the layout
+    versions: dict[str, str] = {}
+
+
+class WorkerStatus(Frozen):
+    """`status.json`: the worker's own account. "interrupted" follows a SIGTERM, after a checkpoint."""
+
+    state: Literal["running", "succeeded", "stopped", "interrupted", "failed"]
+    step: int = 0
+    loss: float | None = None
+    seconds_left: float | None = None
+    base_eval_loss: float | None = None
+    eval_loss: float | None = None  # of the saved model
+    selected_step: int | None = None  # the step whose weights were saved
+    stopped_early: bool = False
+    measured: Measurements = Measurements()
+    error: ErrorRecord | None = None
+
+
+class StepMetrics(Frozen):
+    """A line of `metrics.jsonl`. Steps count from 1."""
+
+    step: int
+    loss: float
+    tokens: int  # all tokens of the step's examples
+    seconds: float  # the step's own, without evaluation or checkpoints
+    computed_tokens: int | None = None  # fewer than `tokens` where examples share a prefix
+    learning_rate: float | None = None
+    grad_norm: float | None = None
+    eval_loss: float | None = None
