@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -45,14 +45,14 @@ class ModelFiles:
         """The Hub commit, or `None` for a folder."""
         if not self.on_hub:
             return None
-        config = self._download("config.json", self._revision) or self._download("adapter_config.json", self._revision)
-        return config.parent.name if config else self._revision
+        return self._snapshot(self._revision, "config.json", "adapter_config.json").name
 
     def find(self, name: str) -> Path | None:
         """Return a local path of the file `name`, or `None` if the model has no such file."""
         if name not in self._found:
             if self.on_hub:
-                self._found[name] = self._download(name, self.revision)
+                path = self._snapshot(self.revision, name) / name
+                self._found[name] = path if path.is_file() else None
             else:
                 file = locate(self.reference) / name
                 self._found[name] = file.fetch(self._cache / name) if file.is_file() else None
@@ -91,17 +91,7 @@ class ModelFiles:
         """Return a local folder with all the files, weights included."""
         if not self.on_hub:
             return locate(self.reference).fetch(self._cache)
-        from huggingface_hub import snapshot_download
-
-        with self._hub_errors():
-            return Path(
-                snapshot_download(
-                    self.reference,
-                    revision=self.revision,
-                    allow_patterns=list(MODEL_FILE_PATTERNS),
-                    ignore_patterns=["*/*", "consolidated*"],  # other runtimes' copies of the same weights
-                )
-            )
+        return self._snapshot(self.revision, *MODEL_FILE_PATTERNS)
 
     def has_weights(self) -> bool:
         """Say whether there are safetensors weights, without downloading them."""
@@ -119,14 +109,18 @@ class ModelFiles:
     def _cache(self) -> Path:
         return settings.home() / "cache" / "models" / hashlib.sha256(self.reference.encode()).hexdigest()[:32]
 
-    def _download(self, name: str, revision: str | None) -> Path | None:
-        from huggingface_hub import errors, hf_hub_download
+    def _snapshot(self, revision: str | None, *patterns: str) -> Path:
+        from huggingface_hub import snapshot_download
+        from huggingface_hub.utils import disable_progress_bars
 
-        with self._hub_errors():
-            try:
-                return Path(hf_hub_download(self.reference, name, revision=revision))
-            except errors.RemoteEntryNotFoundError:
-                return None
+        with self._hub_errors(), nullcontext() if "*.safetensors" in patterns else disable_progress_bars():
+            folder = snapshot_download(
+                self.reference,
+                revision=revision,
+                allow_patterns=list(patterns),
+                ignore_patterns=["*/*", "consolidated*"],  # other runtimes' copies of the same weights
+            )
+        return Path(folder)
 
     @contextmanager
     def _hub_errors(self) -> Iterator[None]:
