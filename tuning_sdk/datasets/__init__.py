@@ -1,0 +1,41 @@
+"""Training data: reading it, checking it, and turning it into the tokens that a model is trained on."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from tuning_sdk.errors import DatasetError
+
+if TYPE_CHECKING:
+    from tuning_sdk.datasets.chat_format import ChatFormat
+    from tuning_sdk.datasets.conversations import Conversation, Message, read_conversations
+    from tuning_sdk.datasets.examples import Examples, TokenSequence
+    from tuning_sdk.datasets.prepare import prepare_examples
+
+__all__ = [
+    "ChatFormat",
+    "Conversation",
+    "DatasetError",
+    "Examples",
+    "Message",
+    "TokenSequence",
+    "prepare_examples",
+    "read_conversations",
+]
+
+# Loaded on first use: a worker needs only the examples, and a plan without data none of it.
+_HOME_OF = {
+    "ChatFormat": "chat_format",
+    "Conversation": "conversations",
+    "Message": "conversations",
+    "read_conversations": "conversations",
+    "Examples": "examples",
+    "TokenSequence": "examples",
+    "prepare_examples": "prepare",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _HOME_OF:
+            return getattr(import_module(f"{__name__}.{_HOME_OF[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,162 @@
+"""Tokenised examples and their stored form: all that a worker knows of the data."""
+
+import hashlib
+import json
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tuning_sdk.errors import DatasetError
+
+FORMAT_VERSION = 1
+_SUMMARY_FILE = "examples.json"
+# Each column is a headerless little-endian file, so that it can be appended to while the data streams by.
+_COLUMNS = {"ids": "<i4", "trained": "?", "sequence_lengths": "<i4", "sequence_counts": "<i4"}
+
+Columns = Mapping[str, NDArray[Any]]
+
+
+class TokenSequence(NamedTuple):
+    """`trained[i]` says that token `i` is a label, to be predicted from position `i - 1`."""
+
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]
+
+
+class Examples:
+    """One example for each row of data. It has several sequences where the chat template rewrites earlier turns."""
+
+    def __init__(self, columns: Columns, summary: Mapping[str, Any]) -> None:
+        self._columns = columns
+        self._summary = dict(summary)
+        self.sequence_lengths: NDArray[np.int32] = columns["sequence_lengths"]
+        self._token_starts = _starts(self.sequence_lengths)
+        self._sequence_starts = _starts(columns["sequence_counts"])
+        self.longest = int(self.sequence_lengths.max(initial=0))
+        self.total_tokens = int(self._token_starts[-1])
+        self.trained_tokens: int = summary["trained_tokens"]
+        self.fingerprint: str = summary["fingerprint"]
+        # The file's path or URI and the SHA-256 of its bytes.
+        self.source: tuple[str, str] | None = tuple(summary["source"]) if summary.get("source") else None
+        # Whether the prompts leave room for reasoning. `ChatFormat.trained_on` carries it over to prediction.
+        self.thinking: bool | None = summary.get("thinking")
+        # What the user should know: rows dropped or cut on request, reasoning that the template leaves out.
+        self.notes: tuple[str, ...] = tuple(summary.get("notes", ()))
+
+    @classmethod
+    def from_sequences(cls, examples: Iterable[Sequence[TokenSequence]]) -> Self:
+        """Build examples in memory."""
+        columns = to_columns(examples)
+        tally = _Tally()
+        tally.add(columns)
+        return cls(columns, tally.summary())
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        """Map saved examples into memory."""
+        summary = json.loads((folder / _SUMMARY_FILE).read_bytes())
+        if summary["version"] > FORMAT_VERSION:
+            raise DatasetError(f"The examples in {folder} were saved by a newer tuning_sdk. Upgrade it.")
+        columns = {}
+        for name, dtype in _COLUMNS.items():
+            path, count = folder / f"{name}.bin", summary["counts"][name]
+            if path.stat().st_size != count * np.dtype(dtype).itemsize:
+                raise DatasetError(f"{path} is incomplete. Submit the job again.")
+            # Copy-on-write, since torch.from_numpy objects to a read-only array.
+            columns[name] = np.asarray(np.memmap(path, dtype, "c")) if count else np.empty(0, dtype)
+        return cls(columns, summary)
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, column in self._columns.items():
+            partial = folder / f"{name}.partial"  # the column may be mapped from the very file that it replaces
+            column.tofile(partial)
+            partial.replace(folder / f"{name}.bin")
+        (folder / _SUMMARY_FILE).write_text(json.dumps(self._summary))
+
+    @property
+    def example_tokens(self) -> NDArray[np.int64]:
+        """The number of tokens in each example, over all of its sequences."""
+        return np.diff(self._token_starts[self._sequence_starts])
+
+    def __len__(self) -> int:
+        return len(self._sequence_starts) - 1
+
+    def __getitem__(self, index: int) -> tuple[TokenSequence, ...]:
+        index = range(len(self))[operator.index(index)]
+        first, last = self._sequence_starts[index : index + 2]
+        bounds = self._token_starts[first : last + 1].tolist()
+        ids, trained = self._columns["ids"], self._columns["trained"]
+        return tuple(TokenSequence(ids[span], trained[span]) for span in map(slice, bounds, bounds[1:]))
+
+    def __iter__(self) -> Iterator[tuple[TokenSequence, ...]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<Examples: {len(self):,} with {self.total_tokens:,} tokens, {self.trained_tokens:,} trained>"
+
+
+class ExamplesWriter(ExitStack):
+    """Streams batches of columns into a folder, which `Examples.load` opens after `finish`."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._folder = folder
+        self._tally = _Tally()
+        self._files = {name: self.enter_context((folder / f"{name}.bin").open("wb")) for name in _COLUMNS}
+
+    def add(self, columns: Columns) -> None:
+        self._tally.add(columns)
+        for name, file in self._files.items():
+            file.write(columns[name].data)
+
+    def finish(self, *, source: tuple[str, str] | None, thinking: bool | None, notes: Sequence[str]) -> None:
+        self.close()
+        summary = self._tally.summary() | {"source": source, "thinking": thinking, "notes": notes}
+        (self._folder / _SUMMARY_FILE).write_text(json.dumps(summary))
+
+
+def to_columns(examples: Iterable[Sequence[TokenSequence]]) -> Columns:
+    examples = list(examples)
+    sequences = [TokenSequence(*sequence) for example in examples for sequence in example]
+    if any(len(ids) != len(trained) for ids, trained in sequences):
+        raise ValueError("A sequence needs one trained flag for each id.")
+    values: dict[str, Any] = {
+        "ids": np.concatenate([sequence.ids for sequence in sequences] or [[]]),
+        "trained": np.concatenate([sequence.trained for sequence in sequences] or [[]]),
+        "sequence_lengths": [len(sequence.ids) for sequence in sequences],
+        "sequence_counts": [len(example) for example in examples],
+    }
+    return {name: np.asarray(values[name], dtype) for name, dtype in _COLUMNS.items()}
+
+
+class _Tally:
+    """Hashes each column apart, so that the fingerprint does not depend on how the rows were batched."""
+
+    def __init__(self) -> None:
+        self._hashes = {name: hashlib.sha256() for name in _COLUMNS}
+        self._counts = dict.fromkeys(_COLUMNS, 0)
+        self._trained_tokens = 0
+
+    def add(self, columns: Columns) -> None:
+        for name in _COLUMNS:
+            self._hashes[name].update(columns[name].data)
+            self._counts[name] += len(columns[name])
+        self._trained_tokens += int(np.count_nonzero(columns["trained"]))
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "version": FORMAT_VERSION,
+            "fingerprint": hashlib.sha256(b"".join(part.digest() for part in self._hashes.values())).hexdigest(),
+            "counts": self._counts,
+            "trained_tokens": self._trained_tokens,
+        }
+
+
+def _starts(lengths: NDArray[np.int32]) -> NDArray[np.int64]:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
