@@ -1,11 +1,27 @@
-"""Accelerator types and the catalog of machines."""
+"""Accelerator types and the catalog of machines. docs/accelerators.md gives the source of each figure."""
 
-from typing import Literal, cast, get_args
+import csv
+import os
+import re
+from collections.abc import Iterable, Iterator
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, Literal, cast, get_args
 
-from tuning_sdk.errors import InvalidRequestError
+from pydantic import Field
+
+from tuning_sdk.errors import InvalidRequestError, did_you_mean
+from tuning_sdk.user_files import file_version, read_yaml
+from tuning_sdk.validation import Count, Frozen, Integer, PositiveNumber, plain_errors
 
 AcceleratorType = Literal["TPU", "GPU"]
 Strategy = Literal["standard", "spot", "flex_start"]
+
+GIB = 2**30
+# A Vertex AI bill for a3-highgpu-8g added 15% of the on-demand price, and the same sum under flex-start.
+VERTEX_FEE = 0.15
+_NODE_COUNTS = (2, 4, 8, 16, 32)
+_DATA = Path(__file__).parent / "catalog"
 
 
 def check_accelerator_type(value: object) -> AcceleratorType:
@@ -15,3 +31,226 @@ def check_accelerator_type(value: object) -> AcceleratorType:
         shown = value if value != "" else '""'
         raise InvalidRequestError(f"Unsupported accelerator type: {shown}. Supported types: {', '.join(supported)}.")
     return cast(AcceleratorType, value)
+
+
+class Price(Frozen):
+    """What a whole machine, slice or cluster costs. Catalog prices are us-central1's, with Vertex AI's fee."""
+
+    usd_per_hour: float
+    as_of: str
+
+
+class Machine(Frozen):
+    """Something to run a job on: a GPU machine or several alike, a TPU slice, or this computer.
+
+    A device is what the framework sees; a TPU7x chip is two. Unknown figures are `None`.
+    """
+
+    name: str
+    machine_type: str
+    accelerator_type: Literal["TPU", "GPU", ""]
+    chip: str
+    accelerator_name: str = ""  # Vertex AI's name of the GPU
+    accelerator_count: int = 0  # GPUs in each machine, or chips in the TPU slice
+    tpu_topology: str = ""
+    replica_count: int = 1  # GPU machines; a TPU slice is one replica
+    hosts: int = 1
+    devices: int = 1  # over all hosts
+    usable_bytes_per_device: int | None = None
+    tflops_per_device: float | None = None  # dense, in the 16-bit type that the device has
+    memory_gb_per_second: float | None = None
+    link_gb_per_second: float | None = None  # from one device to its neighbours, each way
+    network_gb_per_second: float | None = None  # between GPU hosts
+    bf16: bool = True
+    fp8: bool = False
+    host_vcpus: int = 1
+    host_ram_bytes: int = 0
+    prices: dict[Strategy, Price] = {}
+    regions: tuple[str, ...] = ()
+    quota_id: str = ""
+    quota_metric: str = ""
+    default_quota: int = 0  # of a new project in us-central1
+    unusable: str = ""  # why no job can run on it
+    as_of: str = ""
+
+    @property
+    def chips(self) -> int:
+        """GPUs or TPU chips over all hosts, which is what quota counts."""
+        return self.accelerator_count * self.replica_count
+
+    @property
+    def label(self) -> str:
+        """The machine in words, such as `g2-standard-24 (2 x L4)`."""
+        if not self.accelerator_type:
+            return "this machine's CPU"
+        nodes = f"{self.replica_count} x " if self.replica_count > 1 else ""
+        topology = f" {self.tpu_topology}" if self.tpu_topology else ""
+        return f"{nodes}{self.machine_type}{topology} ({self.chips} x {self.chip})"
+
+    def quota_id_for(self, strategy: Strategy) -> str:
+        """Return the id of the quota that a job draws on. Spot and flex-start share the preemptible one."""
+        if strategy == "standard":
+            return self.quota_id
+        return self.quota_id.replace("CustomModelTraining", "CustomModelTrainingPreemptible")
+
+    def pipeline_parameters(self) -> dict[str, Any]:
+        """Return the parameters that name this machine. A TPU's size is in its topology alone."""
+        return {
+            "accelerator_type": self.accelerator_type,
+            "machine_type": self.machine_type,
+            "accelerator_name": self.accelerator_name,
+            "accelerator_count": self.accelerator_count if self.accelerator_type == "GPU" else 0,
+            "tpu_topology": self.tpu_topology,
+            "replica_count": self.replica_count,
+        }
+
+    def times(self, nodes: int) -> "Machine":
+        """Return a cluster of `nodes` of this GPU machine."""
+        prices = {key: Price(usd_per_hour=nodes * p.usd_per_hour, as_of=p.as_of) for key, p in self.prices.items()}
+        counts = {"replica_count": nodes, "hosts": nodes, "devices": self.devices * nodes}
+        return self.model_copy(update={"name": f"{self.name}*{nodes}", "prices": prices, **counts})
+
+
+def catalog(machines_file: str | os.PathLike[str] | None = None) -> tuple[Machine, ...]:
+    """Return Vertex AI's machines, with the changes in `machines_file` or else in `$TUNING_SDK_MACHINES`."""
+    named = machines_file or os.environ.get("TUNING_SDK_MACHINES")
+    return _with_changes(*file_version(named)) if named else _bundled()
+
+
+def clusters(machines: Iterable[Machine]) -> Iterator[Machine]:
+    """Yield clusters of each eight-GPU machine that has a network fit for training."""
+    for machine in machines:
+        if machine.network_gb_per_second and machine.accelerator_count == 8:
+            yield from map(machine.times, _NODE_COUNTS)
+
+
+def find_chips(accelerator: str, machines: Iterable[Machine]) -> set[str]:
+    """Return the chips that a name such as `NVIDIA_L4`, `A100`, `v6e` or `TPU_V5_LITEPOD` stands for."""
+    names = {(m.chip, m.accelerator_name) for m in machines}
+    wanted = _plain_name(accelerator)
+    exact = {chip for chip, name in names if accelerator.upper() == name or wanted == _plain_name(chip)}
+    chips = exact or {chip for chip, name in names if wanted in (_plain_name(name), _plain_name(chip.split()[0]))}
+    if not chips or not wanted:
+        known = sorted(name or chip.removeprefix("TPU ") for chip, name in names)
+        raise InvalidRequestError(
+            f'Unknown accelerator "{accelerator}".{did_you_mean(accelerator, known)} Known: {", ".join(known)}.'
+        )
+    return chips
+
+
+def _plain_name(name: str) -> str:
+    plain = re.sub(r"nvidia|tesla|tpu|[^a-z0-9]", "", name.lower())
+    return {"v5litepod": "v5e", "v5lite": "v5e", "v6lite": "v6e", "trillium": "v6e", "v7x": "7x"}.get(plain, plain)
+
+
+def _rows(name: str) -> list[dict[str, str]]:
+    with (_DATA / name).open(encoding="utf-8", newline="") as file:
+        return [{key: cell for key, cell in row.items() if cell} for row in csv.DictReader(file)]
+
+
+@cache
+def _bundled() -> tuple[Machine, ...]:
+    chips = {row["chip"]: row for row in _rows("chips.csv")}
+    return tuple(_listed_machine(chips[row["chip"]] | row) for row in _rows("machines.csv"))
+
+
+def _listed_machine(row: dict[str, str]) -> Machine:
+    listed = {key: float(row[f"{key}_usd"]) for key in get_args(Strategy) if f"{key}_usd" in row}
+    fee = VERTEX_FEE * listed.get("standard", max(listed.values(), default=0))
+    usable_gib = row.get("usable_gib_per_device")
+    derived = {
+        "devices": int(row["accelerator_count"]) * int(row["devices_per_chip"]),
+        "usable_bytes_per_device": usable_gib and int(float(usable_gib) * GIB),
+        "host_ram_bytes": int(float(row["host_ram_gib"]) * GIB),
+        "regions": row["regions"].split(),
+        "prices": {
+            key: {"usd_per_hour": round(listed[key] + fee, 4), "as_of": row[f"{key}_as_of"]}
+            for key in row["strategies"].split()
+            if key in listed
+        },
+    }
+    return Machine.model_validate({key: row[key] for key in row.keys() & Machine.model_fields.keys()} | derived)
+
+
+class _Change(Frozen):
+    """An entry of a user's machines file."""
+
+    name: str | None = Field(None, min_length=1)
+    chip: str | None = Field(None, min_length=1)
+    like: str | None = None
+    available: bool = True
+    usd_per_hour: PositiveNumber | None = None
+    spot_usd_per_hour: PositiveNumber | None = None
+    flex_start_usd_per_hour: PositiveNumber | None = None
+    machine_type: str | None = None
+    accelerator_name: str | None = None
+    accelerator_count: Count | None = None
+    tpu_topology: str | None = Field(None, pattern=r"^\d+(x\d+)+$")
+    hosts: Count | None = None
+    usable_gib_per_device: PositiveNumber | None = None
+    tflops_per_device: PositiveNumber | None = None
+    memory_gb_per_second: PositiveNumber | None = None
+    link_gb_per_second: PositiveNumber | None = None
+    network_gb_per_second: PositiveNumber | None = None
+    bf16: bool | None = None
+    fp8: bool | None = None
+    host_vcpus: Count | None = None
+    host_ram_gib: PositiveNumber | None = None
+    regions: tuple[str, ...] | None = None
+    quota_id: str | None = None
+    default_quota: Integer | None = Field(None, ge=0)
+
+    def applied_to(self, machine: Machine, as_of: str) -> Machine:
+        given = self.model_dump(exclude_none=True)
+        fields = {key: value for key, value in given.items() if key in Machine.model_fields}
+        if self.usable_gib_per_device:
+            fields["usable_bytes_per_device"] = int(self.usable_gib_per_device * GIB)
+        if self.host_ram_gib:
+            fields["host_ram_bytes"] = int(self.host_ram_gib * GIB)
+        if self.accelerator_count:
+            fields["devices"] = self.accelerator_count * machine.devices // machine.accelerator_count
+        if not self.available:
+            fields["unusable"] = "your machines file turns it off"
+        rates = zip(
+            get_args(Strategy), (self.usd_per_hour, self.spot_usd_per_hour, self.flex_start_usd_per_hour), strict=True
+        )
+        prices = {key: Price(usd_per_hour=rate, as_of=as_of) for key, rate in rates if rate}
+        if self.like:  # another machine's prices say nothing about this one
+            fields.setdefault("machine_type", self.name)
+        fields["prices"] = prices if self.like else machine.prices | prices
+        return Machine.model_validate(dict(machine) | fields)
+
+
+@lru_cache(maxsize=8)
+def _with_changes(path: Path, _version: object) -> tuple[Machine, ...]:
+    content = read_yaml(path, "machines", optional=("as_of",))
+    machines = {machine.name: machine for machine in _bundled()}
+    for number, entry in enumerate(content["machines"], 1):
+        where = f"{path}, machine {number}"
+        with plain_errors(_Change, where):
+            change = _Change.model_validate(entry)
+            for machine in _changed_by(change, machines, where):
+                changed = change.applied_to(machine, str(content.get("as_of", path.name)))
+                machines[changed.name] = changed
+    return tuple(machines.values())
+
+
+def _changed_by(change: _Change, machines: dict[str, Machine], where: str) -> list[Machine]:
+    priced = change.usd_per_hour or change.spot_usd_per_hour or change.flex_start_usd_per_hour
+    if change.like and not (change.name and priced):
+        raise InvalidRequestError(f"{where}: a new machine needs a name and a price, such as usd_per_hour.")
+    if name := change.like or change.name:
+        if name not in machines:
+            raise InvalidRequestError(
+                f'{where}: the catalog has no "{name}".{did_you_mean(name, machines)} '
+                "To add a machine, name the nearest listed one in `like`."
+            )
+        return [machines[name]]
+    if not change.chip or priced:
+        raise InvalidRequestError(f"{where}: give the machine's name. A chip alone selects machines, but not to price.")
+    chips = {machine.chip for machine in machines.values()}
+    if change.chip not in chips:
+        raise InvalidRequestError(
+            f'{where}: the catalog has no chip "{change.chip}".{did_you_mean(change.chip, chips)}'
+        )
+    return [machine for machine in machines.values() if machine.chip == change.chip]

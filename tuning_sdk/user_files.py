@@ -1,0 +1,44 @@
+"""The YAML files in which users add machines and registry entries."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from tuning_sdk.errors import InvalidRequestError, did_you_mean
+
+FORMAT_VERSION = 1
+_LIMIT_BYTES = 4 * 2**20
+
+
+def file_version(name: str | os.PathLike[str]) -> tuple[Path, tuple[int, int]]:
+    """Return a file's full path and a value that changes with its content: a key for caching what it holds."""
+    path = Path(name).expanduser().absolute()
+    if not path.is_file():
+        raise InvalidRequestError(f"There is no file {path}.")
+    status = path.stat()
+    if status.st_size > _LIMIT_BYTES:
+        raise InvalidRequestError(f"{path} is over {_LIMIT_BYTES // 2**20} MiB, too large for a file of settings.")
+    return path, (status.st_mtime_ns, status.st_size)
+
+
+def read_yaml(path: Path, section: str, optional: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Return the content of a file that has a list of mappings under `section`."""
+    import yaml
+
+    try:
+        content = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise InvalidRequestError(f"Can't read {path} as YAML: {' '.join(str(error).split())}") from None
+    known = ("version", section, *optional)
+    entries = content.get(section) if isinstance(content, dict) else None
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise InvalidRequestError(
+            f'{path} should be YAML with a list under "{section}:", each item starting "- name:".'
+        )
+    if content.get("version", FORMAT_VERSION) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+        raise InvalidRequestError(
+            f"{path} has version {content['version']}, and this release reads version {FORMAT_VERSION}."
+        )
+    if unknown := [str(key) for key in content if key not in known]:
+        raise InvalidRequestError(f'{path}: unknown name "{unknown[0]}".{did_you_mean(unknown[0], known)}')
+    return content
