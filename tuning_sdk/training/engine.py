@@ -1,0 +1,70 @@
+"""What the training loop needs from a framework."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from tuning_sdk.datasets.examples import TokenSequence
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.pipeline.records import Measurements
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-8
+CLIP_EPSILON = 1e-6  # added to the gradient's norm before dividing by it, as torch's clip_grad_norm_ does
+
+# A trained tensor is stored under its name in the stock model, and its Adam moments under these prefixes.
+FIRST_MOMENT = "first_moment/"
+SECOND_MOMENT = "second_moment/"
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float  # the mean over the step's labels, before the update
+    grad_norm: float  # before clipping
+    computed_tokens: int
+
+
+class Engine(Protocol):
+    """Holds the model and the optimizer. Every process of a job makes the same calls with the same arguments."""
+
+    @property
+    def is_leader(self) -> bool:
+        """Whether this is the one process that writes to the job folder."""
+
+    def rehearse(self, longest: TokenSequence) -> None:
+        """Meet the job's largest forward and backward pass now, so that it can't fail late. Change no state."""
+
+    def train_step(self, sequences: Sequence[TokenSequence], step: int, learning_rate: float) -> StepResult:
+        """Make one clipped AdamW update on the mean loss over all labels. `step` counts from 1 and is Adam's count."""
+
+    def evaluate(self, sequences: Sequence[TokenSequence]) -> float:
+        """Return the loss summed over all labels."""
+
+    def agree(self, value: int) -> int:
+        """Return the largest `value` that any process gave. It is also a barrier."""
+
+    def state(self, *, optimizer: bool) -> Iterator[tuple[str, "Tensor"]]:
+        """Yield each trained tensor, whole, as float32 on the CPU; with `optimizer`, each followed by its moments.
+
+        Every process runs the iterator to its end, and only the leader's tensors are used. They may share memory
+        with the engine's own.
+        """
+
+    def restore(self, tensors: Mapping[str, "Tensor"], *, optimizer: bool) -> None:
+        """Take up what `state` gave, on any engine and layout. `tensors` reads each one when it is asked for."""
+
+    def measure(self) -> Measurements:
+        """Report the device, its peak memory so far and the layout in use. The loop adds times and versions."""
+
+
+def create_engine(parameters: PipelineParameters) -> Engine:
+    if parameters.engine == "jax":
+        from tuning_sdk.training.jax.engine import JaxEngine
+
+        return JaxEngine(parameters)
+    from tuning_sdk.training.torch.engine import TorchEngine
+
+    return TorchEngine(parameters)
