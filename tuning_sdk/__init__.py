@@ -7,17 +7,33 @@ from tuning_sdk.errors import TuningError
 from tuning_sdk.settings import init
 
 if TYPE_CHECKING:
-    from tuning_sdk.jobs import TuningJob, get_job, list_jobs
+    from tuning_sdk.deployment import get_deployment, list_deployments
+    from tuning_sdk.jobs import JobState, TuningJob
+    from tuning_sdk.language_models.lookup import get_job, list_jobs
     from tuning_sdk.planning import TuningPlan, estimate_memory
 
 __version__ = "0.1.0"
-__all__ = ["TuningError", "TuningJob", "TuningPlan", "estimate_memory", "get_job", "init", "list_jobs"]
+__all__ = [
+    "JobState",
+    "TuningError",
+    "TuningJob",
+    "TuningPlan",
+    "estimate_memory",
+    "get_deployment",
+    "get_job",
+    "init",
+    "list_deployments",
+    "list_jobs",
+]
 
 # Loaded on first use, so that the worker and the command line import only what they need.
 _HOME_OF = {
+    "JobState": "jobs",
     "TuningJob": "jobs",
-    "get_job": "jobs",
-    "list_jobs": "jobs",
+    "get_job": "language_models.lookup",
+    "list_jobs": "language_models.lookup",
+    "get_deployment": "deployment",
+    "list_deployments": "deployment",
     "TuningPlan": "planning",
     "estimate_memory": "planning",
 }

@@ -15,6 +15,7 @@ from tuning_sdk.errors import ModelError
 from tuning_sdk.storage import locate
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json")
 # Weights as safetensors only, and no Python files: neither pickles nor remote code are ever run.
 MODEL_FILE_PATTERNS = ("*.safetensors", "*.json", "*.jinja", "*.txt", "*.model")
 
@@ -45,7 +46,7 @@ class ModelFiles:
         """The Hub commit, or `None` for a folder."""
         if not self.on_hub:
             return None
-        return self._snapshot(self._revision, "config.json", "adapter_config.json").name
+        return self._snapshot(self._revision).name
 
     def find(self, name: str) -> Path | None:
         """Return a local path of the file `name`, or `None` if the model has no such file."""
@@ -95,15 +96,18 @@ class ModelFiles:
 
     def has_weights(self) -> bool:
         """Say whether there are safetensors weights, without downloading them."""
-        names = ("model.safetensors", "model.safetensors.index.json")
         if not self.on_hub:
-            return any((locate(self.reference) / name).is_file() for name in names)
-        from huggingface_hub import file_exists, try_to_load_from_cache
+            return any((locate(self.reference) / name).is_file() for name in _WEIGHT_FILES)
+        from huggingface_hub import file_exists
 
-        if any(isinstance(try_to_load_from_cache(self.reference, name, revision=self.revision), str) for name in names):
-            return True
         with self._hub_errors():
-            return any(file_exists(self.reference, name, revision=self.revision) for name in names)
+            return self._weights_cached() or any(
+                file_exists(self.reference, name, revision=self.revision) for name in _WEIGHT_FILES
+            )
+
+    def _weights_cached(self) -> bool:
+        snapshot = self._snapshot(self.revision)
+        return any(snapshot.glob("*.safetensors"))
 
     @property
     def _cache(self) -> Path:
@@ -113,11 +117,12 @@ class ModelFiles:
         from huggingface_hub import snapshot_download
         from huggingface_hub.utils import disable_progress_bars
 
-        with self._hub_errors(), nullcontext() if "*.safetensors" in patterns else disable_progress_bars():
+        large_download = "*.safetensors" in patterns and not self._weights_cached()
+        with self._hub_errors(), nullcontext() if large_download else disable_progress_bars():
             folder = snapshot_download(
                 self.reference,
                 revision=revision,
-                allow_patterns=list(patterns),
+                allow_patterns=["config.json", "adapter_config.json", *patterns],
                 ignore_patterns=["*/*", "consolidated*"],  # other runtimes' copies of the same weights
             )
         return Path(folder)

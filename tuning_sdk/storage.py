@@ -93,8 +93,8 @@ class LocalLocation(Location):
         try:
             yield
         except OSError as error:
-            if verb == "read" and isinstance(error, FileNotFoundError):
-                raise
+            if verb == "read" and isinstance(error, FileNotFoundError | NotADirectoryError):
+                raise FileNotFoundError(self.uri) from error
             raise StorageError(f"Can't {verb} {self}: {error.strerror or error}.") from error
 
     def is_file(self) -> bool:

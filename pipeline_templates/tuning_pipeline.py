@@ -1,0 +1,57 @@
+"""The source of tuning_pipeline.yaml. Run `make template` after changing it, the step or `PipelineParameters`."""
+
+import inspect
+import sys
+from pathlib import Path
+from typing import Any
+
+from kfp import compiler, dsl
+from tuning_sdk.pipeline_templates.train_step import train
+
+from tuning_sdk.pipeline.parameters import PipelineParameters
+
+_IMAGE = "python:3.11.7-slim-bookworm"
+# With KFP's default, each local run would start by calling pip in the user's own environment.
+_local_step = dsl.component(train, base_image=_IMAGE, install_kfp_package=False)
+_vertex_step = dsl.component(
+    train,
+    base_image=_IMAGE,
+    packages_to_install=["kfp==2.18.2", "pydantic==2.14.4"],
+    install_kfp_package=False,
+)
+
+
+def _tuning_pipeline(**inputs: Any) -> None:
+    # The context is already in the staged tokens and chat format. A step's inputs share one command-line argument,
+    # which a long context would overflow.
+    del inputs["default_context"]
+    with dsl.If(inputs["backend"] == "local", name="local"):
+        here = _local_step(step_module="tuning_sdk.backends.local_step", **inputs)
+        here.set_display_name("Train on this machine").set_caching_options(False)
+    with dsl.Else(name="vertex"):
+        there = _vertex_step(step_module="tuning_sdk.backends.vertex.launcher", **inputs)
+        there.set_display_name("Train on Vertex AI").set_caching_options(False)
+
+
+def compile_template(path: Path) -> None:
+    """Write the template, with one input for each field of `PipelineParameters`."""
+    fields = PipelineParameters.model_fields
+
+    def pipeline(*values: Any) -> None:
+        _tuning_pipeline(**dict(zip(fields, values, strict=True)))
+
+    pipeline.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            inspect.Parameter(
+                name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=field.default, annotation=type(field.default)
+            )
+            for name, field in fields.items()
+        ]
+    )
+    arguments = "".join(f"    {name}: {field.description}\n" for name, field in fields.items())
+    pipeline.__doc__ = f"Tunes an open language model on the machine that its parameters name.\n\nArgs:\n{arguments}"
+    compiler.Compiler().compile(dsl.pipeline(pipeline, name="tuning-sdk"), str(path))
+
+
+if __name__ == "__main__":
+    compile_template(Path(sys.argv[1]))

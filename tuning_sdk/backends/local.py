@@ -1,0 +1,59 @@
+"""Jobs on this machine: kfp.local runs the template in a detached process."""
+
+import os
+import time
+from pathlib import Path
+
+from tuning_sdk import settings
+from tuning_sdk.backends.base import RunStatus
+from tuning_sdk.errors import InvalidRequestError, StorageError, require_extra
+from tuning_sdk.model_files import ModelFiles
+from tuning_sdk.pipeline.folder import JobFolder
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.pipeline.records import JobRecord
+from tuning_sdk.processes import DetachedProcess, module_command
+from tuning_sdk.storage import Location, locate
+
+_SECONDS_TO_START = 10  # between the client's writing job.json and its starting the process
+_SECONDS_TO_CHECKPOINT = 120
+
+
+class LocalBackend:
+    def jobs_root(self) -> Location:
+        return locate(settings.home() / "jobs")
+
+    def check(self, parameters: PipelineParameters, model: ModelFiles) -> None:
+        if os.name != "posix":
+            raise InvalidRequestError("Local jobs need Linux, macOS or WSL. Name a project to run on Vertex AI.")
+        require_extra("train", "Tuning on this machine", "torch", "transformers", "peft")
+        if parameters.method == "qlora":
+            require_extra("train", "QLoRA", "bitsandbytes")
+        if parameters.engine == "jax":
+            require_extra("tpu", "The JAX engine", "jax", "optax", "torchax")
+
+    def stage(self, parameters: PipelineParameters, model: ModelFiles) -> PipelineParameters:
+        root = Path(self.jobs_root().uri)
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)  # job folders hold the user's data
+        except OSError as error:
+            raise StorageError(
+                f"Can't make {root}: {error.strerror}. Set TUNING_SDK_HOME to a folder that you can write to."
+            ) from error
+        return parameters
+
+    def submit(self, folder: JobFolder, record: JobRecord) -> None:
+        command = module_command("tuning_sdk.backends.local_runner", folder.root.uri)
+        run_process(folder, record).start(command, log=Path(folder.root.uri, "runs", "pipeline.log"))
+
+    def observe(self, folder: JobFolder, record: JobRecord) -> RunStatus:
+        process = run_process(folder, record)
+        if not process.started:
+            return RunStatus(alive=time.time() - os.path.getmtime(folder.record.uri) < _SECONDS_TO_START)
+        return RunStatus(alive=process.alive())
+
+    def cancel(self, folder: JobFolder, record: JobRecord) -> None:
+        run_process(folder, record).stop(_SECONDS_TO_CHECKPOINT)
+
+
+def run_process(folder: JobFolder, record: JobRecord) -> DetachedProcess:
+    return DetachedProcess(Path(folder.root.uri, "runs", f"{record.run}.json"))

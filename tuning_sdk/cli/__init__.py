@@ -1,0 +1,56 @@
+"""The `tuning-sdk` command. Each subcommand is a module with a `command`, imported only when it is called."""
+
+import logging
+from importlib import import_module
+from typing import Any
+
+import click
+
+from tuning_sdk import TuningError, __version__
+
+# The summaries stand here so that --help imports nothing.
+_COMMANDS = {
+    "plan": "Show which machine fits a job, its cost and why.",
+    "tune": "Tune a model, here or on Vertex AI.",
+    "jobs": "List, show, follow, cancel, resume and delete jobs.",
+    "data": "Check or convert training data.",
+    "predict": "Get a model's answer.",
+    "evaluate": "Compare a tuned model with its base on held-out data.",
+    "export": "Write a tuned model as an adapter or as merged weights.",
+    "recommend": "Size a serving machine.",
+    "deploy": "Serve a model, here or on Vertex AI.",
+    "deployments": "List, show and remove deployments.",
+    "api": "Answer planning requests over HTTP.",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return import_module(f"{__name__}.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(_COMMANDS.items()))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TuningError as error:
+            from tuning_sdk.cli.output import printable
+
+            failure = click.ClickException(printable(str(error)))
+            failure.exit_code = 2 if isinstance(error, ValueError) else 1
+            raise failure from error
+        except KeyboardInterrupt as interrupt:
+            click.echo("\n".join(["\nInterrupted.", *getattr(interrupt, "__notes__", [])]), err=True)
+            ctx.exit(130)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="tuning-sdk")
+def main() -> None:
+    """Tune open Hugging Face models on the cheapest TPU or GPU machine that fits."""
+    logging.basicConfig(format="%(levelname)s: %(message)s")

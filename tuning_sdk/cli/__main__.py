@@ -1,0 +1,3 @@
+from tuning_sdk.cli import main
+
+main(prog_name="tuning-sdk")

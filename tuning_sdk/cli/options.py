@@ -1,0 +1,119 @@
+"""Options that several commands share. Those that mirror a pydantic model are made from its fields."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin
+
+import click
+from pydantic import BaseModel
+
+from tuning_sdk import settings
+from tuning_sdk.request import TuningEvaluationSpec, TuningOptions, TuningRequest
+
+if TYPE_CHECKING:
+    from tuning_sdk.language_models import ChatModel
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+_CLOUD_OPTIONS = {
+    "project": "The Google Cloud project. Naming one sends jobs to Vertex AI.",
+    "location": "The Vertex AI region.",
+    "staging_bucket": "The bucket that holds job folders.",
+    "service_account": "The account that jobs run as.",
+    "encryption_spec_key_name": "The Cloud KMS key of jobs and models.",
+    "api_endpoint": "The Vertex AI endpoint, if not the region's own.",
+    "api_transport": "grpc or rest.",
+}
+_GROUPS: dict[str, type[BaseModel]] = {"tuning_evaluation_spec": TuningEvaluationSpec, "options": TuningOptions}
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def cloud_options(command: Command) -> Command:
+    """Add --project and its kin, and hand them to `tuning_sdk.init` before the command runs."""
+
+    @functools.wraps(command)
+    def with_cloud(*arguments: Any, **values: Any) -> Any:
+        settings.init(**{name: values.pop(name) for name in _CLOUD_OPTIONS})
+        return command(*arguments, **values)
+
+    decorated: Any = with_cloud
+    for name, text in reversed(_CLOUD_OPTIONS.items()):
+        decorated = click.option(_flag(name), help=text)(decorated)
+    return decorated
+
+
+def model_options(model: type[BaseModel], exclude: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Add an option for each field. Values arrive as text for the model to check, and as `None` if left out."""
+
+    def decorate(command: Command) -> Command:
+        for name, field in reversed(model.model_fields.items()):
+            if name not in exclude:
+                shown = isinstance(field.default, str | int | float) and not isinstance(field.default, bool)
+                text = f"{field.description or ''}{f'  [default: {field.default}]' if shown else ''}"
+                command = _option(name, _members(field.annotation), text)(command)
+        return command
+
+    return decorate
+
+
+def _members(annotation: Any) -> list[Any]:
+    """Return the type and all that it is made of."""
+    if get_origin(annotation) is Literal:
+        return [annotation]
+    return [annotation, *(member for part in get_args(annotation) for member in _members(part))]
+
+
+def _option(name: str, members: list[Any], text: str) -> Callable[[Command], Command]:
+    flag, origins = _flag(name), [get_origin(member) for member in members]
+    if dict in origins:
+        return click.option(flag, multiple=True, metavar="NAME=VALUE", callback=_pairs, help=f"{text} Repeatable.")
+    if list in origins or tuple in origins:
+        return click.option(
+            flag, multiple=True, callback=lambda _c, _p, given: given or None, help=f"{text} Repeatable."
+        )
+    if bool in members:
+        return click.option(f"{flag}/--no-{flag[2:]}", default=None, help=text)
+    if Literal in origins:
+        metavar = f"[{'|'.join(map(str, get_args(members[origins.index(Literal)])))}]"
+    else:
+        metavar = "N" if int in members else "NUMBER" if float in members else "FILE" if Path in members else "TEXT"
+    return click.option(flag, metavar=metavar, help=text)
+
+
+def _pairs(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str] | None:
+    if faulty := [pair for pair in given if "=" not in pair]:
+        raise click.BadParameter(f"should be NAME=VALUE; got {faulty[0]!r}.")
+    return dict(pair.split("=", 1) for pair in given) or None
+
+
+def request_options(command: Command) -> Command:
+    """Add an option for each argument of `tune_model`, and for each field of the objects that it takes."""
+    for group in reversed(_GROUPS.values()):
+        command = model_options(group)(command)
+    return model_options(TuningRequest, exclude=_GROUPS)(command)
+
+
+def request_arguments(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn the values of `request_options` into arguments of `tune_model`."""
+    given = {name: value for name, value in values.items() if value is not None}
+    groups = {
+        name: group(**{field: given.pop(field) for field in group.model_fields if field in given})
+        for name, group in _GROUPS.items()
+    }
+    return given | groups
+
+
+def open_model(name: str) -> "ChatModel":
+    """Open a Hub id, a model folder, a job's id or folder, or a Model Registry name."""
+    from tuning_sdk.language_models import ChatModel
+
+    is_job = re.fullmatch(r"[a-z]+-\d{8}-\d{6}-[a-z0-9-]+", name) or os.path.isfile(os.path.join(name, "job.json"))
+    if is_job or re.match(r"projects/[^/]+/locations/", name):
+        return ChatModel.get_tuned_model(name)
+    return ChatModel.from_pretrained(name)

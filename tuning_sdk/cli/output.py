@@ -1,0 +1,59 @@
+"""Tables for people and JSON for programs. Users' text is never read as markup or as terminal codes."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PIPE_WIDTH = 200  # so that a row stays on one line for grep
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a terminal would obey."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def console() -> "Console":
+    from rich.console import Console
+
+    return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+
+
+def table(
+    columns: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None, right: Sequence[str] = ()
+) -> "Table":
+    """Return a plain table. The columns named in `right` are aligned right. Empty headings print no header."""
+    from rich.table import Table
+    from rich.text import Text
+
+    result = Table(
+        title=title and Text(printable(title), style="bold"),
+        title_justify="left",
+        min_width=len(title or ""),
+        show_header=any(columns),
+        header_style="dim",
+        box=None,
+        pad_edge=False,
+    )
+    for name in columns:
+        result.add_column(Text(name), justify="right" if name in right else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*(Text("" if cell is None else printable(str(cell))) for cell in row))
+    return result
+
+
+def print_json(value: Any) -> None:
+    """Print plain values, or pydantic models among them."""
+    from pydantic_core import to_jsonable_python
+
+    click.echo(json.dumps(to_jsonable_python(value, inf_nan_mode="null"), indent=2))

@@ -1,0 +1,42 @@
+"""The progress bar of a job that is being waited for."""
+
+import sys
+from types import TracebackType
+from typing import Self
+
+from tqdm.auto import tqdm
+
+from tuning_sdk.jobs.state import Observation
+from tuning_sdk.pipeline.records import JobState
+
+
+class ProgressBar:
+    """Steps, loss and time left. The time is the worker's own estimate, so it is right for a late watcher too."""
+
+    def __init__(self, steps: int, *, visible: bool) -> None:
+        live = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._bar = tqdm(
+            total=steps,
+            desc="Starting",
+            bar_format="{desc} {percentage:3.0f}%|{bar}| step {n}/{total}{postfix}",
+            mininterval=0.1 if live else 10,  # a log file keeps every redrawing
+            miniters=0,
+            disable=not visible,
+        )
+
+    def show(self, seen: Observation) -> None:
+        label = {JobState.PENDING: "Starting", JobState.RUNNING: "Tuning"}.get(seen.state, seen.state.capitalize())
+        self._bar.set_description_str(label, refresh=False)
+        if (status := seen.status) is None:
+            return
+        facts = [] if status.loss is None else [f"loss {status.loss:.3f}"]
+        if status.seconds_left is not None and not seen.state.ended:
+            facts.append(f"{tqdm.format_interval(status.seconds_left)} left")
+        self._bar.set_postfix_str(", ".join(facts), refresh=False)
+        self._bar.update(status.step - self._bar.n)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._bar.close()

@@ -1,0 +1,15 @@
+"""The model classes, under the names that `vertexai.language_models` uses."""
+
+from tuning_sdk.jobs import TuningJob
+from tuning_sdk.language_models.models import ChatModel, CodeChatModel, CodeGenerationModel, TextGenerationModel
+from tuning_sdk.request import TuningEvaluationSpec, TuningOptions
+
+__all__ = [
+    "ChatModel",
+    "CodeChatModel",
+    "CodeGenerationModel",
+    "TextGenerationModel",
+    "TuningEvaluationSpec",
+    "TuningJob",
+    "TuningOptions",
+]

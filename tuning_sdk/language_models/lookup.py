@@ -1,0 +1,25 @@
+"""Jobs found again by id, each able to return its model as the class that tuned it."""
+
+import os
+from typing import Any
+
+from tuning_sdk.jobs import TuningJob
+from tuning_sdk.jobs.search import find_job_folder, job_records
+from tuning_sdk.language_models import models
+from tuning_sdk.pipeline.folder import JobFolder
+from tuning_sdk.pipeline.records import JobRecord
+
+
+def get_job(job_id: str | os.PathLike[str]) -> TuningJob[Any]:
+    """Return the job with this id, or the one in this folder."""
+    folder = find_job_folder(job_id)
+    return _job(folder, folder.read_record())
+
+
+def list_jobs() -> list[TuningJob[Any]]:
+    """Return the jobs on this machine and in the staging bucket, newest first."""
+    return [_job(folder, record) for folder, record in job_records()]
+
+
+def _job(folder: JobFolder, record: JobRecord) -> TuningJob[Any]:
+    return TuningJob(folder, getattr(models, record.model_class, models.TextGenerationModel), record)
