@@ -11,13 +11,13 @@ from typing import Any, Literal, cast, get_args
 from pydantic import Field
 
 from tuning_sdk.errors import InvalidRequestError, did_you_mean
+from tuning_sdk.units import GIB
 from tuning_sdk.user_files import file_version, read_yaml
 from tuning_sdk.validation import Count, Frozen, Integer, PositiveNumber, plain_errors
 
 AcceleratorType = Literal["TPU", "GPU"]
 Strategy = Literal["standard", "spot", "flex_start"]
 
-GIB = 2**30
 # A Vertex AI bill for a3-highgpu-8g added 15% of the on-demand price, and the same sum under flex-start.
 VERTEX_FEE = 0.15
 _NODE_COUNTS = (2, 4, 8, 16, 32)

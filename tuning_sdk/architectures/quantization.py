@@ -1,0 +1,97 @@
+"""How many bytes a quantized weight takes."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tuning_sdk.architectures.config import Config
+from tuning_sdk.architectures.layers import Weight
+from tuning_sdk.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """A storage format for the layers' matrices. Embeddings, the head and norms stay in the model's own type."""
+
+    method: str  # "gptq", "awq", "bitsandbytes", "fp8", "mxfp4" or "compressed-tensors"
+    bits: int
+    group: int | None = None  # weights that share a scale; `None` for a whole row
+    bytes_per_group: float = 2.0  # its scale and zero point
+    bytes_per_input: int = 0  # GPTQ's column order
+    kinds: tuple[str, ...] = ("linear", "experts")
+    skipped: tuple[str, ...] = ()  # parts of module names that stay unquantized
+
+    def covers(self, weight: Weight) -> bool:
+        return weight.kind in self.kinds and not any(f".{part}." in f".{weight.name}." for part in self.skipped)
+
+    def bytes_of(self, weight: Weight) -> int:
+        """Return the size of a weight that this format covers, scales included."""
+        inputs = weight.dims[-1]
+        groups = weight.size / (self.group or inputs)
+        matrices = weight.dims[0] if weight.kind == "experts" else 1
+        return (
+            int(weight.size * self.bits / 8 + groups * self.bytes_per_group) + matrices * inputs * self.bytes_per_input
+        )
+
+
+# QLoRA's format: an 8-bit scale for each 64 weights, and a 32-bit scale for each 256 of those.
+# bitsandbytes replaces only linear modules, so fused experts keep their 16 bits.
+NF4 = Quantization("bitsandbytes", 4, 64, 1 + 4 / 256, kinds=("linear",))
+
+
+def read_quantization(config: Config) -> Quantization | None:
+    """Return the format that a `quantization_config` states."""
+    if (stated := config.nested("quantization_config")) is None:
+        return None
+    values = stated.values
+    method = str(values.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in values else "")).lower()
+    skipped = _skipped(values)
+    if method in ("gptq", "awq"):
+        bits = stated.size("bits", "w_bit", most=8)
+        group = stated.size("group_size", "q_group_size", least=-1)
+        order = 4 if method == "gptq" else 0
+        return Quantization(method, bits, group if group > 0 else None, 2 + bits / 8, order, skipped=skipped)
+    if method == "bitsandbytes":
+        if not (stated.flag("load_in_4bit") or stated.flag("_load_in_4bit")):
+            return Quantization(method, 8, None, 4, kinds=NF4.kinds, skipped=skipped)
+        scale = NF4.bytes_per_group if stated.flag("bnb_4bit_use_double_quant") else 4
+        return Quantization(method, 4, 64, scale, kinds=NF4.kinds, skipped=skipped)
+    if method in ("fp8", "fbgemm_fp8"):
+        return Quantization("fp8", 8, _block(values.get("weight_block_size")), 4, skipped=skipped)
+    if method == "mxfp4":
+        return Quantization(method, 4, 32, 1, kinds=("experts",))
+    if method == "compressed-tensors":
+        return _compressed_tensors(stated, skipped)
+    raise ModelError(
+        f'The weights are quantized with "{method}", whose size is unknown here. Known: gptq, awq, bitsandbytes, '
+        "fp8, mxfp4 and compressed-tensors. Name the unquantized model instead."
+    )
+
+
+def _compressed_tensors(stated: Config, skipped: tuple[str, ...]) -> Quantization:
+    groups = stated.nested("config_groups")
+    schemes = [group.nested("weights") for name in groups.values if (group := groups.nested(name))] if groups else []
+    if not any(schemes):
+        raise ModelError("quantization_config in config.json should state the weights' format in config_groups.")
+    widest = max((scheme for scheme in schemes if scheme), key=lambda scheme: scheme.size("num_bits", most=16))
+    bits, grouped = widest.size("num_bits"), widest.values.get("group_size") not in (None, -1)
+    group = widest.size("group_size") if grouped else _block(widest.values.get("block_structure"))
+    scale = 1 if bits == 4 and widest.values.get("type") == "float" else 2  # 4-bit floats have 8-bit scales
+    zero_point = 0 if widest.flag("symmetric", True) else bits / 8
+    return Quantization("compressed-tensors", bits, group, scale + zero_point, skipped=skipped)
+
+
+def _block(dims: object) -> int | None:
+    return dims[0] * dims[1] if isinstance(dims, list) and [type(dim) for dim in dims] == [int, int] else None
+
+
+def _skipped(values: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the modules that every layer leaves unquantized. Those of single layers are too small to matter."""
+    lists = (values.get(key) for key in ("modules_to_not_convert", "llm_int8_skip_modules", "ignore"))
+    names = [str(name) for names in lists if isinstance(names, list) for name in names]
+    return tuple(
+        sorted(
+            {re.sub(r"^(re:)?(.*\*)?\\?\.?|\$$", "", name) for name in names if not re.search(r"\.\d+\b", name)} - {""}
+        )
+    )

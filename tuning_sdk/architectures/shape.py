@@ -1,0 +1,175 @@
+"""A whole model's shape."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from tuning_sdk.architectures.config import Config
+from tuning_sdk.architectures.decoders import DECODERS, nemotron_blocks
+from tuning_sdk.architectures.families import Family, family_of
+from tuning_sdk.architectures.layers import Layer, Weight, vectors
+from tuning_sdk.architectures.quantization import Quantization, read_quantization
+from tuning_sdk.architectures.towers import VISION_TOWERS, audio_tower
+from tuning_sdk.errors import ModelError
+
+_TIED_BY_DEFAULT = ("gemma", "gemma2", "gemma3_text", "gemma4_text", "smollm3", "falcon")
+_ENCODER_DECODERS = ("t5", "mt5", "umt5", "bart", "mbart", "pegasus", "marian", "whisper", "t5gemma", "t5gemma2")
+# The text_config of the published Gemma 3 models leaves out each value that equals the format's own.
+_GEMMA3_OMITS = {
+    "vocab_size": 262208,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+}
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    """All that planning needs to know of a model. Two models of the same dimensions have equal shapes."""
+
+    model_type: str
+    text_type: str  # differs from model_type where the text model is nested in a multimodal one
+    hidden_size: int
+    vocab_size: int
+    layers: tuple[Layer, ...]
+    outer_weights: tuple[Weight, ...]  # the text model's, outside its layers; a tied head is not repeated
+    tied_embeddings: bool
+    tower_parameters: int = 0  # vision and audio
+    quantization: Quantization | None = None
+    logit_transform: bool = False  # logits are scaled or capped after the head
+    max_positions: int | None = field(default=None, compare=False)
+    stored_dtype: str | None = field(default=None, compare=False)
+    rope_type: str = field(default="default", compare=False)
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> "ModelShape":
+        """Read the content of a config.json. Only an unknown architecture needs torch.
+
+        Raises:
+            ModelError: a dimension is missing, or the model is of a kind that can't be tuned.
+        """
+        outer = Config(config)
+        model_type = config.get("model_type")
+        if not model_type or not isinstance(model_type, str):
+            raise ModelError("config.json has no model_type, so it is not a transformers model.")
+        if outer.flag("is_encoder_decoder") or model_type in _ENCODER_DECODERS:
+            raise ModelError(
+                f"{model_type} is an encoder-decoder model. Tuning continues text with a decoder-only model, "
+                "such as Llama, Qwen or Gemma."
+            )
+        if model_type not in DECODERS and model_type not in VISION_TOWERS:
+            from tuning_sdk.architectures.unknown import traced_shape
+
+            return traced_shape(config)
+        text, text_type = outer, model_type
+        if model_type in VISION_TOWERS:
+            stated = outer.nested("text_config") or Config({})
+            omitted = _GEMMA3_OMITS if model_type == "gemma3" else {}
+            text, text_type = Config({**omitted, **stated.values}, "text_config."), f"{model_type}_text"
+        tied = outer.flag("tie_word_embeddings", text.flag("tie_word_embeddings", text_type in _TIED_BY_DEFAULT))
+        rope = text.nested("rope_parameters") or text.nested("rope_scaling") or Config({})
+        return cls(
+            model_type=model_type,
+            text_type=text_type,
+            hidden_size=text.hidden,
+            vocab_size=text.size("vocab_size"),
+            layers=_layers(text, text_type, family_of(model_type)),
+            outer_weights=_outer_weights(text, text_type, tied),
+            tied_embeddings=tied,
+            tower_parameters=_towers(outer, text.hidden) if model_type in VISION_TOWERS else 0,
+            quantization=read_quantization(outer) or read_quantization(text),
+            logit_transform=text_type == "granite" or text.flag("final_logit_softcapping", text_type == "gemma2"),
+            max_positions=text.optional("max_position_embeddings"),
+            stored_dtype=stated_dtype(config) or stated_dtype(text.values),
+            rope_type=str(rope.values.get("rope_type") or rope.values.get("type") or "default"),
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.model_type, self.total_parameters))  # shapes key the planner's caches, so keep this quick
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.model_type)
+
+    @cached_property
+    def distinct_layers(self) -> tuple[tuple[Layer, int], ...]:
+        """Each kind of layer, and how many there are of it."""
+        counts, by_id = Counter(map(id, self.layers)), {id(layer): layer for layer in self.layers}
+        return tuple((by_id[key], count) for key, count in counts.items())
+
+    @cached_property
+    def text_parameters(self) -> int:
+        outer = sum(weight.size for weight in self.outer_weights)
+        return outer + sum(layer.parameters * count for layer, count in self.distinct_layers)
+
+    @cached_property
+    def total_parameters(self) -> int:
+        """All the parameters in the model's files, with every expert and any vision tower."""
+        return self.text_parameters + self.tower_parameters
+
+    @cached_property
+    def active_parameters(self) -> int:
+        """The parameters that one token is multiplied with: its own experts and the head, but no embedding table."""
+        layers = sum(layer.active_parameters * count for layer, count in self.distinct_layers)
+        return layers + self.vocab_size * self.hidden_size
+
+    def lora_parameters(self, rank: int) -> int:
+        return sum(layer.lora_parameters(rank) * count for layer, count in self.distinct_layers)
+
+    def weights_bytes(self, width: int = 2, quantization: Quantization | None = None) -> int:
+        """Return the size of all weights, at `width` bytes each but for those that `quantization` covers."""
+        total = self.total_parameters * width
+        for layer, count in self.distinct_layers if quantization else ():
+            total += count * (stored_bytes(layer, width, quantization) - layer.parameters * width)
+        return total
+
+
+def stored_bytes(layer: Layer, width: int, quantization: Quantization | None) -> int:
+    """Return the size of one layer's weights."""
+    return sum(
+        quantization.bytes_of(weight) if quantization and quantization.covers(weight) else weight.size * width
+        for weight in layer.weights
+    )
+
+
+def stated_dtype(config: Mapping[str, Any]) -> str | None:
+    """Return the type in which the weights are stored, if the config says."""
+    stated = config.get("dtype") or config.get("torch_dtype")
+    return str(stated).removeprefix("torch.") if stated else None
+
+
+def _layers(text: Config, text_type: str, family: Family) -> tuple[Layer, ...]:
+    depth = len(nemotron_blocks(text)) if text_type == "nemotron_h" else text.depth
+    layers = [DECODERS[text_type](text, index) for index in range(depth)]
+    marked: dict[Layer, Layer] = {}  # equal layers become one object, whose sums are then worked out once
+    for layer in layers:
+        if layer not in marked:
+            weights = (replace(w, adapted=w.kind == "linear" and family.adapts(w.name)) for w in layer.weights)
+            marked[layer] = replace(layer, weights=tuple(weights))
+    return tuple(marked[layer] for layer in layers)
+
+
+def _outer_weights(text: Config, text_type: str, tied: bool) -> tuple[Weight, ...]:
+    hidden, table = text.hidden, (text.size("vocab_size"), text.hidden)
+    weights = [Weight("embed_tokens", table, "embedding"), *vectors(hidden, "norm")]
+    if not tied:
+        weights.append(Weight("lm_head", table))
+    if text_type == "falcon":
+        weights += vectors(hidden, "norm.bias")
+    if text_type == "gemma4_text" and (own_input := text.size("hidden_size_per_layer_input", least=0)):
+        width = text.depth * own_input
+        weights += [
+            Weight("embed_tokens_per_layer", (text.size("vocab_size_per_layer_input"), width), "embedding"),
+            Weight("per_layer_model_projection", (width, hidden)),
+            *vectors(own_input, "per_layer_projection_norm"),
+        ]
+    return tuple(weights)
+
+
+def _towers(outer: Config, text_hidden: int) -> int:
+    vision, audio = outer.nested("vision_config"), outer.nested("audio_config")
+    count = VISION_TOWERS[outer.values["model_type"]](vision, text_hidden) if vision else 0
+    return count + (audio_tower(audio, text_hidden) if audio else 0)
