@@ -1,0 +1,1 @@
+"""Running a model on this machine: generating, scoring and exporting. Most modules here import torch."""

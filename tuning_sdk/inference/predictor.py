@@ -1,0 +1,112 @@
+"""One model's replies to prompts. Weights and torch are loaded only once a request has passed its checks."""
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tuning_sdk.architectures import ModelShape
+from tuning_sdk.errors import InvalidRequestError, require_extra
+from tuning_sdk.generation import GenerationConfig, TextGenerationResponse
+from tuning_sdk.inference.prompts import Prompt
+from tuning_sdk.inference.replies import Reply
+from tuning_sdk.model_files import ModelFiles
+
+if TYPE_CHECKING:
+    from tuning_sdk.datasets import ChatFormat
+    from tuning_sdk.inference.network import Network
+
+logger = logging.getLogger(__name__)
+
+
+def require_torch(purpose: str) -> None:
+    require_extra("train", purpose, "torch", "transformers", "peft")
+
+
+class Predictor:
+    def __init__(self, files: ModelFiles) -> None:
+        self.files = files
+        self._network: Network | None = None
+        self._loading = threading.Lock()
+
+    @cached_property
+    def chat_format(self) -> "ChatFormat":
+        from tuning_sdk.datasets import ChatFormat
+
+        return ChatFormat.load(self.files)
+
+    @cached_property
+    def context_limit(self) -> int | None:
+        return ModelShape.from_config(self.files.config).max_positions
+
+    @property
+    def network(self) -> "Network":
+        with self._loading:
+            if self._network is None:
+                require_torch("Running a model")
+                from tuning_sdk.inference.network import Network
+                from tuning_sdk.inference.weights import trained_in_four_bits
+
+                self._network = Network.load(self.files, four_bit=trained_in_four_bits(self.files))
+            return self._network
+
+    def unload(self) -> None:
+        """Free the weights. The next request loads them again."""
+        self._network = None
+
+    def answer(self, prompts: Sequence[Prompt], config: GenerationConfig) -> list[TextGenerationResponse]:
+        """Return a response for each prompt, in their order."""
+        names = ["The prompt"] if len(prompts) == 1 else [f"Prompt {index + 1}" for index in range(len(prompts))]
+        candidates = [self.new_replies(prompt, config, name) for prompt, name in zip(prompts, names, strict=True)]
+        replies = [reply for some in candidates for reply in some]
+        for _ in self._steps(replies, config):
+            pass
+        responses = []
+        for prompt, some in zip(prompts, candidates, strict=True):
+            first, *others = (reply.response(_echo(prompt, config) + reply.text) for reply in some)
+            responses.append(replace(first, other_candidates=tuple(others)))
+        return responses
+
+    def stream(self, prompt: Prompt, config: GenerationConfig) -> Iterator[TextGenerationResponse]:
+        """Check the request at once, and return the pieces of its reply."""
+        if config.candidate_count > 1:
+            raise InvalidRequestError("A stream has one candidate. Leave out candidate_count, or don't stream.")
+        return self._pieces(self.new_replies(prompt, config)[0], _echo(prompt, config), config)
+
+    def new_replies(self, prompt: Prompt, config: GenerationConfig, name: str = "The prompt") -> list[Reply]:
+        """Return an empty reply for each candidate."""
+        limit = config.output_limit(len(prompt.ids), self.context_limit, name)
+        decode = self.chat_format.decode
+        return [
+            Reply(prompt.ids, config, limit=limit, end_tokens=prompt.end_tokens, decode=decode, candidate=candidate)
+            for candidate in range(config.candidate_count)
+        ]
+
+    def _pieces(self, reply: Reply, echo: str, config: GenerationConfig) -> Iterator[TextGenerationResponse]:
+        sent = 0
+        for _ in self._steps([reply], config):
+            new_text = (echo + reply.text)[sent:]
+            if new_text or reply.finish_reason:
+                sent += len(new_text)
+                yield reply.response(new_text)
+
+    def _steps(self, replies: Sequence[Reply], config: GenerationConfig) -> Iterator[Sequence[Reply]]:
+        if not replies:
+            return
+        network = self.network
+        from tuning_sdk.inference.decoding import generate
+
+        yield from generate(network, replies, config)
+        cut = [reply for reply in replies if reply.finish_reason == "length"]
+        if cut and not (config.max_output_tokens or config.max_length):
+            logger.warning(
+                "%s had not ended after %d tokens, and was cut there. Set max_output_tokens to choose the limit.",
+                "The reply" if len(replies) == 1 else f"Each of {len(cut)} replies",
+                min(reply.limit for reply in cut),
+            )
+
+
+def _echo(prompt: Prompt, config: GenerationConfig) -> str:
+    return prompt.text if config.return_full_text else ""

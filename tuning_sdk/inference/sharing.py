@@ -1,0 +1,54 @@
+"""Which prompts can borrow their beginning from which, and in what groups to compute the rest."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from os.path import commonprefix
+from typing import NamedTuple
+
+# A row waits for its donor, which costs a pass. So beyond what all rows share, only whole blocks choose a donor.
+_BLOCK_TOKENS = 32
+
+
+class Share(NamedTuple):
+    """`row` copies its first `borrowed` tokens from `donor`, and computes the other `computed`."""
+
+    wave: int
+    computed: int
+    row: int
+    donor: int
+    borrowed: int
+
+
+def plan_passes(prompts: Sequence[Sequence[int]], wanted: Sequence[int], token_budget: int) -> Iterator[list[Share]]:
+    """Yield groups of rows with about as much to compute, the most first, each after the groups of its donors.
+
+    The last `wanted` tokens of a row are never borrowed, since their logits are needed.
+    """
+    shares = sorted(_shares([tuple(prompt) for prompt in prompts], wanted), key=lambda s: (s.wave, -s.computed))
+    for _, wave in groupby(shares, key=lambda share: share.wave):
+        group: list[Share] = []
+        for share in wave:
+            if group and (len(group) + 1) * group[0].computed > token_budget:
+                yield group
+                group = []
+            group.append(share)
+        yield group
+
+
+def _shares(prompts: Sequence[tuple[int, ...]], wanted: Sequence[int]) -> Iterator[Share]:
+    longest_first = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
+    root, common = longest_first[0], len(commonprefix(prompts))
+    owners: dict[tuple[int, int, tuple[int, ...]], int] = {}
+    waves = {root: 0}
+    for row in longest_first:
+        prompt, donor = prompts[row], root
+        owner = root
+        for start in range(common, len(prompt) - _BLOCK_TOKENS + 1, _BLOCK_TOKENS):
+            # The owner of the block before stands for all the tokens before.
+            owner = owners.setdefault((owner, start, prompt[start : start + _BLOCK_TOKENS]), row)
+            donor = donor if owner == row else owner
+        borrowed = 0
+        if row != root:
+            borrowed = min(len(commonprefix([prompt, prompts[donor]])), len(prompt) - wanted[row])
+            waves[row] = waves[donor] + 1
+        yield Share(waves[row], len(prompt) - borrowed, row, donor, borrowed)
