@@ -10,7 +10,7 @@ from tuning_sdk.pipeline_templates.train_step import train
 
 from tuning_sdk.pipeline.parameters import PipelineParameters
 
-_IMAGE = "python:3.11.7-slim-bookworm"
+_IMAGE = "python:3.12.12-bookworm@sha256:c0abd0758831ad99b7a29e0c1a875da9c4abb9a2e3f21e2eeb585dbcadfb6cd0"
 # With KFP's default, each local run would start by calling pip in the user's own environment.
 _local_step = dsl.component(train, base_image=_IMAGE, install_kfp_package=False)
 _vertex_step = dsl.component(

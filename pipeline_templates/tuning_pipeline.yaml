@@ -1233,7 +1233,7 @@ deploymentSpec:
           \n            storage.Blob.from_string(code_uri, client=storage.Client(project=project)).download_to_filename(archive)\n\
           \            sys.path.insert(0, archive)\n        importlib.import_module(step_module).run_step(parameters,\
           \ gcp_resources)\n\n"
-        image: python:3.11.7-slim-bookworm
+        image: python:3.12.12-bookworm@sha256:c0abd0758831ad99b7a29e0c1a875da9c4abb9a2e3f21e2eeb585dbcadfb6cd0
     exec-train-2:
       container:
         args:
@@ -1289,7 +1289,7 @@ deploymentSpec:
           \n            storage.Blob.from_string(code_uri, client=storage.Client(project=project)).download_to_filename(archive)\n\
           \            sys.path.insert(0, archive)\n        importlib.import_module(step_module).run_step(parameters,\
           \ gcp_resources)\n\n"
-        image: python:3.11.7-slim-bookworm
+        image: python:3.12.12-bookworm@sha256:c0abd0758831ad99b7a29e0c1a875da9c4abb9a2e3f21e2eeb585dbcadfb6cd0
 pipelineInfo:
   description: Tunes an open language model on the machine that its parameters name.
   name: tuning-sdk

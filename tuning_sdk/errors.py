@@ -73,6 +73,10 @@ class InvalidSpecError(JobFailedError):
     """Vertex AI rejected the job's specification."""
 
 
+class DeploymentError(TuningError):
+    """A deployment did not start or did not answer."""
+
+
 class WaitTimeoutError(TuningError, TimeoutError):
     """Waiting ended before the job did. The job goes on."""
 

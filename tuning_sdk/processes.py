@@ -33,7 +33,14 @@ class DetachedProcess:
     def __init__(self, record: Path) -> None:
         self.record = record
 
-    def start(self, command: Sequence[str], *, log: Path, environment: Mapping[str, str] | None = None) -> None:
+    def start(
+        self,
+        command: Sequence[str],
+        *,
+        log: Path,
+        environment: Mapping[str, str] | None = None,
+        cwd: Path | None = None,
+    ) -> None:
         """Start `command` in a session of its own, with its output added to `log`. Does nothing a second time."""
         self.record.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -48,6 +55,7 @@ class DetachedProcess:
                 stdout=output,
                 stderr=subprocess.STDOUT,
                 env={**os.environ, **_import_path(), **(environment or {}), _TAG_VARIABLE: tag},
+                cwd=cwd,
                 start_new_session=True,
             )
         self._write({"pid": process.pid, "tag": tag})

@@ -14,7 +14,7 @@ from tuning_sdk.model_files import ModelFiles
 from tuning_sdk.pipeline.folder import JobFolder
 from tuning_sdk.pipeline.overrides import apply_overrides
 from tuning_sdk.pipeline.parameters import PipelineParameters
-from tuning_sdk.pipeline.records import DataSource, ErrorRecord, JobRecord, WorkerStatus
+from tuning_sdk.pipeline.records import DataSource, ErrorRecord, JobRecord
 from tuning_sdk.planning import TuningPlan, plan_job
 from tuning_sdk.request import TuningRequest
 
@@ -59,8 +59,9 @@ def plan_tuning(
     location = request.tuning_job_location or cloud.location
     quota: Any = None
     if backend == "vertex" and cloud.project:
-        location = location or settings.DEFAULT_LOCATION
-        limits = vertex_backend(cloud).read_quota(location)
+        vertex = vertex_backend(cloud)
+        location = location or vertex.default_location() or settings.DEFAULT_LOCATION
+        limits = vertex.read_quota(location)
         quota = "default" if limits is None else limits
     if backend == "vertex":
         overrides |= {name: value for name in CLOUD_PARAMETERS if (value := getattr(cloud, name))}
@@ -171,8 +172,10 @@ def start_run(folder: JobFolder, record: JobRecord) -> None:
     try:
         backend_of(record.parameters).submit(folder, record)
     except TuningError as error:
+        # The request may have arrived all the same. Marked cancelled, such a run rents nothing.
+        failed = record.model_copy(update={"cancelled": True, "submission_error": ErrorRecord.of(error)})
         with contextlib.suppress(TuningError):
-            folder.write_status(WorkerStatus(state="failed", error=ErrorRecord.of(error)))
+            folder.write_record(failed)
         raise
     except KeyboardInterrupt as interrupt:
         interrupt.add_note(f"The job may have started. To see, run: tuning-sdk jobs show {record.id}")

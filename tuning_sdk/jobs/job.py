@@ -143,7 +143,9 @@ class TuningJob(Generic[ModelT]):
             "evaluation_data_uri": old.evaluation_data_uri and self.folder.evaluation_data.uri,
         }
         self.folder.status.delete()
-        self._save(run=self.record.run + 1, cancelled=False, parameters=old.model_copy(update=changes))
+        self._save(
+            run=self.record.run + 1, cancelled=False, submission_error=None, parameters=old.model_copy(update=changes)
+        )
         start_run(self.folder, self.record)
         return self
 

@@ -23,6 +23,8 @@ def observe(folder: JobFolder, record: JobRecord) -> Observation:
         return Observation(JobState.RUNNING if status else JobState.PENDING, status)
     if status and status.state in ("succeeded", "stopped"):
         return Observation(JobState(status.state), status)
+    if record.submission_error:
+        return Observation(JobState.FAILED, status, record.submission_error.exception())
     if record.cancelled or run.cancelled:
         error = JobCancelledError(f"Job {record.id} was cancelled. resume() goes on from its last checkpoint.")
         return Observation(JobState.CANCELLED, status, error)

@@ -5,6 +5,8 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal, Self
 
+from pydantic import Field
+
 from tuning_sdk import errors
 from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.validation import Frozen
@@ -73,7 +75,8 @@ class JobRecord(Frozen):
     parameters: PipelineParameters
     sources: tuple[DataSource, ...] = ()
     run: int = 1  # each resume() starts the next run
-    cancelled: bool = False
+    cancelled: bool = False  # a run that starts late reads this, and stops
+    submission_error: ErrorRecord | None = None
 
 
 class Measurements(Frozen):
@@ -88,7 +91,7 @@ class Measurements(Frozen):
     micro_batch_tokens: int | None = None
     recomputed_layers: int | None = None
     estimate_missed: bool = False  # the device ran out of memory, and the worker shrank the layout
-    versions: dict[str, str] = {}
+    versions: dict[str, str] = Field(default_factory=dict)
 
 
 class WorkerStatus(Frozen):
