@@ -1,0 +1,311 @@
+"""The pipeline's step on Vertex AI: try the planned machines in turn, within the cost limit, then register the model.
+
+It runs from the staged archive, in an image that has only kfp's dependencies and pydantic.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from google.auth.transport.requests import Request
+
+from tuning_sdk import settings
+from tuning_sdk.backends.vertex import hub_access, job_spec, labels, registry
+from tuning_sdk.backends.vertex.api import CloudApi, pauses
+from tuning_sdk.backends.vertex.custom_jobs import CustomJob, CustomJobs
+from tuning_sdk.backends.vertex.failures import ApiError, job_failure
+from tuning_sdk.backends.vertex.ledger import Attempt, Ledger
+from tuning_sdk.errors import (
+    CostLimitError,
+    InvalidSpecError,
+    JobCancelledError,
+    JobFailedError,
+    QuotaError,
+    StockOutError,
+    StorageError,
+    TuningError,
+)
+from tuning_sdk.pipeline.folder import JobFolder
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.pipeline.records import ErrorRecord
+
+logger = logging.getLogger(__name__)
+
+QUEUE_SECONDS = 3600.0  # how long an on-demand or spot job may wait for quota or machines
+SHORTEST_USEFUL_SECONDS = 10.0
+ERROR_DELAY_SECONDS = 120.0  # Vertex AI fills in a failed job's error about a minute after its end
+_CREATE_TRIES = 20
+_IDLE_PREEMPTIONS = 2  # each is already seven starts, since Vertex AI retries six times itself
+_WRITE_INTERVAL_SECONDS = 10.0
+
+
+def run_step(parameters: Mapping[str, Any], gcp_resources_path: str) -> None:
+    """The entry point that the template calls."""
+
+    def cancelled(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second signal must not cut the clean-up short
+        raise _Terminated
+
+    logging.basicConfig(level=logging.INFO)
+    given = PipelineParameters.model_validate(parameters)
+    settings.init(project=given.project)
+    signal.signal(signal.SIGTERM, cancelled)
+    Launcher(given, Path(gcp_resources_path)).run()
+
+
+class _Terminated(BaseException):
+    """The pipeline is being cancelled. Not an `Exception`, so that no library's retry loop swallows it."""
+
+
+class Launcher:
+    def __init__(self, parameters: PipelineParameters, gcp_resources: Path) -> None:
+        self._parameters, self._gcp_resources = parameters, gcp_resources
+        self._api = CloudApi(endpoint=parameters.api_endpoint)
+        self._jobs = CustomJobs(self._api, parameters)
+        self._folder = JobFolder(parameters.output_dir)
+        self._record = self._folder.read_record()
+        self._ledger = Ledger.read(self._folder)
+
+    def run(self) -> None:
+        """Run the job to its end. However it ends, no CustomJob is left alive and the ledger has the reason."""
+        self._ledger.run, self._ledger.error = self._record.run, None
+        self._publish_resources()
+        try:
+            self._train()
+            self._ledger.model_name = registry.register(self._api, self._parameters, self._record.base_model)
+        except BaseException as error:
+            if isinstance(error, _Terminated):
+                error = JobFailedError("Vertex AI stopped the pipeline. resume() goes on from the last checkpoint.")
+            self._ledger.error = ErrorRecord.of(error)
+            raise error from None
+        finally:
+            try:
+                self._settle()
+            finally:
+                if self._folder.record.is_file():  # a deleted job stays deleted
+                    self._ledger.write(self._folder)
+
+    def _train(self) -> None:
+        self._stop_if_cancelled()
+        if secret := self._parameters.hf_token_secret:  # with the job's own account, before a machine is paid for
+            hub_access.check_access(self._parameters, hub_access.read_token(self._api, secret))
+        # Vertex AI may restart this step. It then goes on with the attempt that it had begun.
+        begun = next((a for a in self._ledger.attempts[-1:] if a.run == self._record.run), None)
+        shortages: list[tuple[str, TuningError]] = []
+        for choice, machine in enumerate(job_spec.machine_choices(self._parameters)):
+            if begun and choice < begun.choice:
+                continue
+            try:
+                return self._train_on(machine, choice, begun if begun and begun.choice == choice else None)
+            except (QuotaError, StockOutError, _Unaffordable) as error:
+                logger.warning("%s: %s", job_spec.machine_label(machine), error)
+                shortages.append((job_spec.machine_label(machine), error))
+        first = shortages[0][1]
+        kind = CostLimitError if isinstance(first, _Unaffordable) else type(first)
+        raise kind("\n".join(f"{machine}: {error}" for machine, error in shortages))
+
+    def _train_on(self, machine: PipelineParameters, choice: int, begun: Attempt | None) -> None:
+        """Train on one kind of machine, starting it again after each preemption for as long as that gets anywhere."""
+        idle_preemptions = 0
+        while True:
+            step = self._step()
+            attempt = begun if begun and begun.name else self._start(machine, choice)
+            begun = None
+            try:
+                return self._watch(attempt, machine)
+            except StockOutError:
+                idle_preemptions = 0 if self._step() > step else idle_preemptions + 1
+                if machine.strategy != "spot" or attempt.started_at is None or idle_preemptions >= _IDLE_PREEMPTIONS:
+                    raise
+                logger.warning("Preempted. Starting again from the last checkpoint.")
+
+    def _start(self, machine: PipelineParameters, choice: int) -> Attempt:
+        """Create a CustomJob, once every earlier one has ended and been counted."""
+        machine = self._with_account(machine)
+        waits, tries = pauses(), 0
+        while True:
+            self._settle()
+            attempt = Attempt(
+                number=len(self._ledger.attempts) + 1,
+                run=self._record.run,
+                choice=choice,
+                machine=job_spec.machine_label(machine),
+                usd_per_hour=machine.usd_per_hour,
+                allowed_seconds=self._allowed_seconds(machine),
+                requested_at=time.time(),
+            )
+            self._ledger.attempts.append(attempt)
+            # The client marks the job cancelled and then looks for CustomJobs. In this order, one of us sees the other.
+            self._ledger.write(self._folder)
+            self._stop_if_cancelled()
+            try:
+                self._note(self._create(machine, attempt, pause_seconds=5 * next(waits)))
+            except TuningError as error:
+                attempt.outcome = f"refused: {error}"
+                if not (isinstance(error, ApiError) and error.transient) or (tries := tries + 1) >= _CREATE_TRIES:
+                    raise
+            else:
+                self._publish_resources()
+                return attempt
+
+    def _create(self, machine: PipelineParameters, attempt: Attempt, pause_seconds: float) -> CustomJob:
+        billing = json.loads(os.environ.get("VERTEX_AI_PIPELINES_RUN_LABELS") or "{}")
+        own = labels.job_labels(machine.job_id, self._record.base_model) | {labels.ATTEMPT: str(attempt.number)}
+        try:
+            return self._jobs.create(
+                job_spec.custom_job(machine, attempt.number, attempt.allowed_seconds, billing | own)
+            )
+        except ApiError as error:
+            if error.status == 400:
+                raise InvalidSpecError(
+                    f"Vertex AI rejected {attempt.machine}. {error} Correct the setting that it names, or turn the "
+                    "machine off in a machines file, and submit a new job."
+                ) from error
+            if error.transient:  # the job may exist, and only the reply be lost
+                time.sleep(pause_seconds)
+                if created := [job for job in self._jobs.all() if job.attempt == attempt.number]:
+                    return created[0]
+            raise
+
+    def _watch(self, attempt: Attempt, machine: PipelineParameters) -> None:
+        """Wait for the attempt to end, and raise unless it succeeded."""
+        assert attempt.name
+        waits, job = pauses(), None
+        while True:
+            before = job
+            try:
+                job = self._jobs.get(attempt.name)
+                self._note(job)
+                if job.state == "RUNNING" and (before is None or before.state != "RUNNING"):
+                    self._jobs.cancel_live(spare=job.name)  # a request that went unanswered may have arrived late
+                if job.ended and (job.state != "FAILED" or job.error or _since(attempt.ended_at) > ERROR_DELAY_SECONDS):
+                    break
+            except ApiError as error:
+                if not error.transient:
+                    raise
+                logger.warning("%s", error)
+            with contextlib.suppress(StorageError):
+                if job != before or _since(self._ledger.heartbeat_at) > _WRITE_INTERVAL_SECONDS:
+                    self._ledger.write(self._folder)
+                self._stop_if_cancelled()
+            if overdue := self._overdue(attempt, machine, job):
+                attempt.outcome = str(overdue)
+                raise overdue
+            time.sleep(max(0.05, min(next(waits), (attempt.deadline or float("inf")) - time.time())))
+        attempt.outcome = job.error or job.state.lower()
+        if job.state != "SUCCEEDED":
+            self._stop_if_cancelled()
+            raise self._failure(job, attempt, machine)
+
+    def _overdue(self, attempt: Attempt, machine: PipelineParameters, job: CustomJob | None) -> TuningError | None:
+        if job and job.ended:
+            return None
+        if attempt.deadline and time.time() > attempt.deadline:
+            return self._cost_limit_reached()
+        # Vertex AI ends a flex-start job's wait itself.
+        limit = QUEUE_SECONDS + (job_spec.FLEX_START_WAIT_SECONDS if machine.strategy == "flex_start" else 0)
+        if job is None or attempt.started_at is not None or _since(attempt.requested_at) < limit:
+            return None
+        waited = f"The job waited {limit / 60:.0f} minutes"
+        if job.state == "QUEUED":
+            return QuotaError(
+                f"{waited} for quota. Let the project's other jobs finish, or ask for more, then resume()."
+            )
+        return StockOutError(f"{waited} for machines. Call resume() later, or choose another region or accelerator.")
+
+    def _failure(self, job: CustomJob, attempt: Attempt, machine: PipelineParameters) -> TuningError:
+        if attempt.started_at is not None and attempt.ended_at is not None:
+            timeout = job_spec.timeout_seconds(machine, attempt.allowed_seconds)
+            if attempt.ended_at - attempt.started_at >= timeout:
+                if timeout < job_spec.timeout_seconds(machine, None):
+                    return self._cost_limit_reached()
+                return JobFailedError(
+                    f"The job ran into its timeout of {timeout} s, so it is much slower than planned. "
+                    f"resume() goes on from the last checkpoint. Logs: {job.console_url}"
+                )
+        if job.state == "CANCELLED":
+            return JobCancelledError(f"{job.name} was cancelled. resume() goes on from the last checkpoint.")
+        if job.state == "EXPIRED" and attempt.started_at is None:
+            return StockOutError("No machine came free while the job waited. Call resume() later, or change region.")
+        return job_failure(job.error, job.console_url)
+
+    def _allowed_seconds(self, machine: PipelineParameters) -> float | None:
+        if not (limit := self._parameters.max_cost_usd):
+            return None
+        if not machine.usd_per_hour:
+            raise _Unaffordable("It has no price, so max_cost_usd could not be kept.")
+        seconds = (limit - self._ledger.cost_usd) * 3600 / machine.usd_per_hour
+        if seconds < SHORTEST_USEFUL_SECONDS:
+            raise _Unaffordable(str(self._cost_limit_reached()))
+        return seconds
+
+    def _cost_limit_reached(self) -> CostLimitError:
+        return CostLimitError(
+            f"The job has used ${self._ledger.cost_usd:.2f} of its limit of ${self._parameters.max_cost_usd:.2f}. "
+            "resume(max_cost_usd=...) with a higher limit goes on from the last checkpoint."
+        )
+
+    def _with_account(self, machine: PipelineParameters) -> PipelineParameters:
+        """A CustomJob's default account can use neither Secret Manager nor TensorBoard. The pipeline's own can."""
+        if machine.service_account or not (machine.hf_token_secret or machine.tensorboard_resource_id):
+            return machine
+        credentials = self._api.credentials
+        if getattr(credentials, "service_account_email", "") == "default":
+            credentials.refresh(Request())
+        return machine.model_copy(update={"service_account": getattr(credentials, "service_account_email", "")})
+
+    def _settle(self) -> None:
+        """Stop whatever may be alive, from this run or an earlier one, and enter its final times."""
+        if not self._ledger.attempts:
+            return
+        # By name first: a list may lag, and a launcher that is being stopped has little time.
+        for attempt in self._ledger.attempts:
+            if attempt.name and attempt.ended_at is None:
+                self._jobs.cancel(attempt.name)
+        for job in self._jobs.stop_all():
+            self._note(job)
+        for attempt in self._ledger.attempts:
+            if attempt.ended_at is None:  # never created, or deleted since
+                attempt.ended_at = max(attempt.requested_at, self._ledger.heartbeat_at)
+
+    def _note(self, job: CustomJob) -> None:
+        for attempt in self._ledger.attempts:
+            if attempt.number == job.attempt:
+                attempt.name = job.name
+                attempt.started_at = job.started_at or attempt.started_at
+                if job.state == "RUNNING" and attempt.started_at is None:
+                    attempt.started_at = time.time()
+                attempt.ended_at = (job.ended_at or attempt.ended_at or time.time()) if job.ended else None
+
+    def _stop_if_cancelled(self) -> None:
+        try:
+            record = self._folder.read_record()
+        except FileNotFoundError:
+            raise JobCancelledError(f"{self._folder.root} was deleted.") from None
+        if record.cancelled or record.run != self._record.run:
+            raise JobCancelledError(f"Job {record.id} was cancelled.")
+
+    def _step(self) -> int:
+        status = self._folder.read_status()
+        return status.step if status else 0
+
+    def _publish_resources(self) -> None:
+        """Give the console its links from the pipeline's step to the CustomJobs."""
+        names = [a.name for a in self._ledger.attempts if a.name and a.run == self._record.run]
+        resources = [{"resourceType": "CustomJob", "resourceUri": self._api.url(name)} for name in names]
+        self._gcp_resources.parent.mkdir(parents=True, exist_ok=True)
+        self._gcp_resources.write_text(json.dumps({"resources": resources}))
+
+
+class _Unaffordable(CostLimitError):
+    """What is left of the limit won't pay for this machine. A cheaper one may still do."""
+
+
+def _since(moment: float | None) -> float:
+    return time.time() - (moment or 0)
