@@ -1,0 +1,89 @@
+"""The stock transformers model, for either engine: its modules without weights, and its weights without modules."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from tuning_sdk.errors import ModelError
+from tuning_sdk.model_files import ModelFiles
+from tuning_sdk.model_loading import load_causal_lm
+from tuning_sdk.pipeline.parameters import PipelineParameters
+
+_NOISE = re.compile(r"dropout(_prob|_rate)?$|pdrop$|layerdrop$|jitter_noise$")
+_STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
+
+
+def model_files(parameters: PipelineParameters) -> ModelFiles:
+    return ModelFiles(parameters.large_model_reference, parameters.model_revision)
+
+
+def empty_model(config: dict[str, Any], dtype: torch.dtype, attention: str | None = None) -> Any:
+    """Build the model of a config.json, with its parameters on the meta device and real buffers.
+
+    The model's own dropout is off, since it would make the result depend on how a step is split.
+    """
+    built = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+    text_config = built.get_text_config()
+    for name, value in vars(text_config).copy().items():
+        if isinstance(value, float) and _NOISE.search(name):
+            setattr(text_config, name, 0.0)
+    if attention is None and getattr(text_config, "attn_logit_softcapping", None):
+        attention = "eager"  # some releases of transformers would pick SDPA, which skips the cap
+    with _parameters_on_meta():
+        model = transformers.AutoModelForCausalLM.from_config(built, dtype=dtype, attn_implementation=attention)
+    # The padding token can be a real one, such as the end of a turn, and its row has to learn like any other.
+    model.get_input_embeddings().padding_idx = None
+    return model.train()
+
+
+@contextmanager
+def _parameters_on_meta() -> Iterator[None]:
+    def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    with nn.modules.module.register_module_parameter_registration_hook(move):
+        yield
+
+
+def stored_weights(files: ModelFiles) -> dict[str, Tensor]:
+    """Return the checkpoint's tensors under the model's names, in the type that they are stored in.
+
+    They are memory-mapped, except where transformers has to join several into one, as it does for experts.
+    """
+    folder = files.folder()
+    return load_causal_lm(folder, dtype=_stored_type(folder)).state_dict()
+
+
+def _stored_type(folder: Path) -> torch.dtype:
+    if (path := next(folder.glob("model*.safetensors"), None)) is None:
+        raise ModelError(f"{folder} has no safetensors weights.")
+    with safe_open(path, "pt") as file:
+        largest = max(map(file.get_slice, file.keys()), key=lambda part: torch.Size(part.get_shape()).numel())
+        return _STORED_TYPES.get(largest.get_dtype(), torch.float32)
+
+
+def text_parameters(model: Any) -> dict[str, nn.Parameter]:
+    """Return the parameters that text passes through: all but those of a vision or audio tower."""
+    parameters = dict(model.named_parameters())
+    if model.config.get_text_config() is model.config:
+        return parameters
+    used = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    return {name: parameter for name, parameter in parameters.items() if parameter in used}
+
+
+def decoder_layers(model: Any) -> nn.ModuleList:
+    """Return the text model's stack of layers, whatever its family calls it."""
+    stacks = (module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList))
+    return max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
+
+
+def logit_transform(model: Any) -> tuple[float, float | None]:
+    """Return the factor and the soft cap that a fast-path family applies to the output of its head."""
+    return 1 / getattr(model.config, "logits_scaling", 1.0), getattr(model.config, "final_logit_softcapping", None)
