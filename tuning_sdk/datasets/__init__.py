@@ -7,7 +7,7 @@ from tuning_sdk.errors import DatasetError
 
 if TYPE_CHECKING:
     from tuning_sdk.datasets.chat_format import ChatFormat
-    from tuning_sdk.datasets.conversations import Conversation, Message, read_conversations
+    from tuning_sdk.datasets.conversations import Conversation, Message, read_conversations, read_prompts
     from tuning_sdk.datasets.examples import Examples, TokenSequence
     from tuning_sdk.datasets.prepare import prepare_examples
 
@@ -20,6 +20,7 @@ __all__ = [
     "TokenSequence",
     "prepare_examples",
     "read_conversations",
+    "read_prompts",
 ]
 
 # Loaded on first use: a worker needs only the examples, and a plan without data none of it.
@@ -28,6 +29,7 @@ _HOME_OF = {
     "Conversation": "conversations",
     "Message": "conversations",
     "read_conversations": "conversations",
+    "read_prompts": "conversations",
     "Examples": "examples",
     "TokenSequence": "examples",
     "prepare_examples": "prepare",

@@ -1,0 +1,239 @@
+"""How one model turns messages into tokens: the same object serves planning, training and prediction."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from tokenizers import Tokenizer
+
+from tuning_sdk.datasets import tokenizer_files
+from tuning_sdk.datasets.faults import RowError
+from tuning_sdk.datasets.messages import read_messages, read_tools
+from tuning_sdk.datasets.rendering import Renderer
+from tuning_sdk.datasets.template_repairs import PLAIN_TEMPLATE, probe, repair
+from tuning_sdk.datasets.templates import Template
+from tuning_sdk.errors import InvalidRequestError, ModelError
+from tuning_sdk.model_files import ModelFiles
+
+if TYPE_CHECKING:
+    from tuning_sdk.datasets.examples import Examples
+
+FORMAT_VERSION = 1
+FORMAT_FILE = "tuning_chat_format.json"
+# A model that stops only at one of these has been trained on documents, not on turns.
+_DOCUMENT_ENDS = {"<|endoftext|>", "<|end_of_text|>", "</s>"}
+# The saved tokenizer.json is complete, and these would make AutoTokenizer rebuild it.
+_SUPERSEDED_SETTINGS = ("chat_template", "auto_map", "added_tokens_decoder", "tokenizer_file", "vocab_file")
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class ChatFormat:
+    """A model's tokenizer and chat template, with the system text and the stop tokens of a job."""
+
+    tokenizer: Tokenizer
+    tokenizer_settings: Mapping[str, Any]
+    generation_settings: Mapping[str, Any]
+    source_template: str  # before any repair
+    template: str
+    stop_tokens: tuple[str, ...]  # the first is the one that ends a trained answer
+    default_context: str | None = None
+    thinking: bool | None = None  # None leaves it to the template, until `trained_on` settles it
+    vocab_size: int | None = None
+
+    @classmethod
+    def load(cls, files: ModelFiles, default_context: str | None = None) -> Self:
+        """Load the format of a model, or of a folder that `save` wrote. `default_context` replaces a saved one."""
+        if saved := files.read_json(FORMAT_FILE):
+            loaded = cls._restore(files, saved)
+        elif files.base and not tokenizer_files.has_tokenizer(files):
+            loaded = cls.load(files.base)
+        else:
+            loaded = cls._from_model(files)
+        if default_context is None or default_context == loaded.default_context:
+            return loaded
+        if marker := loaded.renderer.control_tokens.search(default_context):
+            raise InvalidRequestError(f"default_context has {marker[0]}, which is a control token of this model.")
+        return loaded._with(default_context=default_context if default_context.strip() else None)
+
+    def trained_on(self, examples: "Examples") -> Self:
+        """Return the format that built `examples`: the one to evaluate with, save and predict with."""
+        return self.with_thinking(examples.thinking)
+
+    def with_thinking(self, thinking: bool | None) -> Self:
+        """Return this format with prompts that leave room for reasoning, or that don't."""
+        return self if thinking in (None, self.thinking) else self._with(thinking=thinking)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is a base model, which has no chat template that it was trained on."""
+        return self.source_template.endswith(PLAIN_TEMPLATE)
+
+    @cached_property
+    def stop_token_ids(self) -> list[int]:
+        return [self.tokenizer.token_to_id(token) for token in self.stop_tokens]
+
+    @cached_property
+    def renderer(self) -> Renderer:
+        template = Template(self.template, tokenizer_files.named_tokens(self.tokenizer_settings))
+        return Renderer(template, self.stop_tokens, list(self.tokenizer.get_added_tokens_decoder().values()))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of everything that decides the tokens."""
+        parts = [self.template, self.source_template, self.stop_tokens, self.thinking, self.vocab_size]
+        settings = json.dumps([*parts, tokenizer_files.named_tokens(self.tokenizer_settings)])
+        return hashlib.sha256((settings + self.tokenizer.to_str()).encode()).hexdigest()
+
+    def prompt_text(self, messages: Iterable[Any], *, tools: Sequence[Any] | None = None) -> str:
+        """Return the text after which the model writes its answer. Messages are dicts or `Message`s."""
+        try:
+            if not (turns := read_messages(messages)):
+                raise RowError("it has no messages")
+            return self.renderer.prompt(turns, read_tools(tools))
+        except RowError as error:
+            raise InvalidRequestError(f"The conversation can't be used: {error}.") from None
+
+    def prompt_ids(self, messages: Iterable[Any], *, tools: Sequence[Any] | None = None) -> list[int]:
+        return self.tokenizer.encode(self.prompt_text(messages, tools=tools), add_special_tokens=False).ids
+
+    def prompt_ids_batch(
+        self, conversations: Iterable[Iterable[Any]], *, tools: Sequence[Any] | None = None
+    ) -> list[list[int]]:
+        texts = [self.prompt_text(messages, tools=tools) for messages in conversations]
+        return [encoding.ids for encoding in self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Return an answer as it would stand in the data: without its stop token, or a space that the template adds."""
+        kept = [int(token) for token in ids if token not in self._unwritten_ids]
+        return self.tokenizer.decode(kept, skip_special_tokens=False).removeprefix(self._answer_prefix)
+
+    def save(self, folder: Path) -> None:
+        """Write the files with which transformers and vLLM build the prompts, and stop on the tokens, of training."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+        (folder / "chat_template.jinja").write_bytes(self.template.encode())
+        settings = {name: value for name, value in self.tokenizer_settings.items() if name not in _SUPERSEDED_SETTINGS}
+        kept = ("source_template", "stop_tokens", "default_context", "thinking", "vocab_size")
+        for name, content in {
+            "tokenizer_config.json": settings | {"tokenizer_class": "PreTrainedTokenizerFast"},
+            "generation_config.json": {**self.generation_settings, "eos_token_id": self.stop_token_ids},
+            FORMAT_FILE: {"version": FORMAT_VERSION} | {field: getattr(self, field) for field in kept},
+        }.items():
+            (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+
+    @cached_property
+    def _unwritten_ids(self) -> list[int]:
+        named = tokenizer_files.named_tokens(self.tokenizer_settings)
+        framing = [named[name] for name in ("bos_token", "pad_token") if name in named]
+        return [*self.stop_token_ids, *map(self.tokenizer.token_to_id, framing)]
+
+    @cached_property
+    def _answer_prefix(self) -> str:
+        """What precedes an answer's own text, less any space that decoding already strips."""
+        messages = probe("user", "assistant")
+        prefix = self.renderer.render(messages, None).passages[0][1].partition(messages[1]["content"])[0]
+        if not prefix.isspace():
+            return ""
+        return self.tokenizer.decode(self.tokenizer.encode(prefix + "a", add_special_tokens=False).ids)[:-1]
+
+    def _with(self, **changes: Any) -> Self:
+        choices = {"default_context": self.default_context, "thinking": self.thinking} | changes
+        template = repair(self.source_template, tokenizer_files.named_tokens(self.tokenizer_settings), **choices)
+        return dataclasses.replace(self, template=template, **changes)
+
+    @classmethod
+    def _restore(cls, files: ModelFiles, saved: Mapping[str, Any]) -> Self:
+        if saved["version"] > FORMAT_VERSION:
+            raise ModelError(f"{files.reference} was tuned by a newer tuning_sdk. Upgrade it.")
+        settings = tokenizer_files.read_settings(files)
+        if (template := _read_template(files, settings)) is None:
+            raise ModelError(f"{files.reference} is incomplete: it has no chat_template.jinja.")
+        return cls(
+            tokenizer=tokenizer_files.load_tokenizer(files, settings, None),
+            tokenizer_settings=settings,
+            generation_settings=files.read_json("generation_config.json") or {},
+            source_template=saved["source_template"],
+            template=template,
+            stop_tokens=tuple(saved["stop_tokens"]),
+            default_context=saved["default_context"],
+            thinking=saved["thinking"],
+            vocab_size=saved["vocab_size"],
+        )
+
+    @classmethod
+    def _from_model(cls, files: ModelFiles) -> Self:
+        config = files.config if files.base or files.find("config.json") else {}
+        config = {**config.get("text_config", {}), **{key: value for key, value in config.items() if value is not None}}
+        generation = (files.base or files).read_json("generation_config.json") or {}
+        generation.pop("_from_model_config", None)  # it would let config.json overrule the saved stop tokens
+        settings = tokenizer_files.read_settings(files)
+        tokenizer = tokenizer_files.load_tokenizer(files, settings, config.get("model_type"))
+        named = tokenizer_files.named_tokens(settings)
+        declared = [named["eos_token"]] if "eos_token" in named else []
+        declared += _tokens_at(tokenizer, generation.get("eos_token_id", config.get("eos_token_id")))
+        if not declared:
+            raise ModelError(f"{files.reference} names no end-of-text token, so it could not learn to stop.")
+        defaults = {"eos_token": declared, "bos_token": _tokens_at(tokenizer, config.get("bos_token_id"))}
+        named = {name: tokens[0] for name, tokens in defaults.items() if tokens and name not in settings} | named
+        named.setdefault("eos_token", declared[0])
+        tokenizer.add_special_tokens([token for token in declared if not _is_added(tokenizer, token)])
+
+        source = _read_template(files, settings)
+        template = source and repair(source, named, default_context=None, thinking=None)
+        turn_end = _turn_end(Template(template, named), tokenizer, declared) if template else declared[0]
+        if not (source and template) or (turn_end not in declared and _DOCUMENT_ENDS.issuperset(declared)):
+            opens_with_bos = "bos_token" in named and tokenizer.encode("a").tokens[0] == named["bos_token"]
+            source = template = ("{{- bos_token }}\n" if opens_with_bos else "") + PLAIN_TEMPLATE
+            turn_end = declared[0]
+        return cls(
+            tokenizer=tokenizer,
+            tokenizer_settings=settings | named,
+            generation_settings=generation,
+            source_template=source,
+            template=template,
+            stop_tokens=tuple(dict.fromkeys([turn_end, *declared])),
+            vocab_size=config.get("vocab_size"),
+        )
+
+
+def _read_template(files: ModelFiles, settings: Mapping[str, Any]) -> str | None:
+    if path := files.find("chat_template.jinja"):
+        return path.read_text("utf-8")
+    template = settings.get("chat_template") or (files.read_json("chat_template.json") or {}).get("chat_template")
+    if not isinstance(template, list):
+        return template or None
+    named = {entry["name"]: entry["template"].removesuffix("\n") for entry in template}
+    if named.keys() >= {"default", "tool_use"}:
+        return f"{{% if tools %}}\n{named['tool_use']}{{%+ else %}}\n{named['default']}{{%+ endif %}}"
+    return named.get("default")
+
+
+def _tokens_at(tokenizer: Tokenizer, ids: int | list[int] | None) -> list[str]:
+    tokens = (
+        tokenizer.id_to_token(id_) for id_ in (ids if isinstance(ids, list) else [ids]) if id_ is not None and id_ >= 0
+    )
+    return [token for token in tokens if token]
+
+
+def _is_added(tokenizer: Tokenizer, token: str) -> bool:
+    return tokenizer.token_to_id(token) in tokenizer.get_added_tokens_decoder()
+
+
+def _turn_end(template: Template, tokenizer: Tokenizer, declared: list[str]) -> str:
+    """Return the token with which the template ends an answer."""
+    added = {token.content for token in tokenizer.get_added_tokens_decoder().values() if token.content.strip()}
+    messages = probe("user", "assistant", "user")
+    # Some templates write nothing after an answer, and the model stops on the marker that opens the next turn.
+    for end in (2, 3):
+        after = template.render(messages[:end]).partition(messages[1]["content"])[2].partition("\ue000")[0]
+        found = sorted((token for token in added if token in after), key=len, reverse=True)
+        marker = "|".join(map(re.escape, found))
+        if found and (run := re.search(f"(?:{marker})+", after)):
+            tokens = re.findall(marker, run[0])
+            return next((token for token in tokens if token in declared), tokens[-1] if end == 2 else declared[0])
+    return declared[0]

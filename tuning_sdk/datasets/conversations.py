@@ -1,0 +1,78 @@
+"""Data of any source and layout, as conversations."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer
+
+from tuning_sdk.datasets.faults import Faults
+from tuning_sdk.datasets.layouts import Layouts
+from tuning_sdk.datasets.sources import open_source
+from tuning_sdk.validation import Frozen
+
+
+class _Sparse(Frozen):
+    @model_serializer(mode="wrap")
+    def _leave_out_unset(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {name: value for name, value in serialize(self).items() if value is not None}
+
+
+class Message(_Sparse):
+    """One turn. `model_dump()` gives the fields that are set, in the form that chat templates take."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+    weight: Literal[0, 1] | None = Field(None, description="0 leaves an answer as context that is not trained on.")
+
+
+class Conversation(_Sparse):
+    """One row of data."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+    def to_openai(self) -> dict[str, Any]:
+        """Return the row as OpenAI's fine-tuning files have it, where a call's arguments are a string of JSON."""
+        row = self.model_dump()
+        for message in row["messages"]:
+            for call in message.get("tool_calls", ()):
+                call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return row
+
+
+def read_conversations(
+    source: Any, *, columns: Mapping[str, str] | None = None, default_context: str | None = None
+) -> list[Conversation]:
+    """Read and check a DataFrame, a list of dicts, a Hugging Face dataset, or a file by its path or gs:// URI.
+
+    `columns` maps field names to the source's own, as in `{"input_text": "Ticket", "output_text": "Team"}`.
+    `default_context` becomes the system text of rows that have none. Faults are raised together as a `DatasetError`.
+    """
+    return list(stream_conversations(source, columns=columns, default_context=default_context))
+
+
+def stream_conversations(
+    source: Any, *, columns: Mapping[str, str] | None = None, default_context: str | None = None
+) -> Iterator[Conversation]:
+    """Like `read_conversations`, with one row in memory at a time. Faults may be raised after the last sound row."""
+    return _stream(source, Layouts(columns), default_context)
+
+
+def read_prompts(source: Any, *, columns: Mapping[str, str] | None = None) -> list[Conversation]:
+    """Like `read_conversations`, for rows to predict: they need no answer, and a last answer is left out."""
+    return list(_stream(source, Layouts(columns, prompts_only=True), None))
+
+
+def _stream(source: Any, layouts: Layouts, default_context: str | None) -> Iterator[Conversation]:
+    system = [{"role": "system", "content": default_context}] if default_context and default_context.strip() else []
+    with open_source(source) as data:
+        faults = Faults(data.name)
+        for row in data.rows(layouts, faults):
+            messages = row.messages if row.messages[0]["role"] == "system" else system + row.messages
+            yield Conversation.model_validate({"messages": messages, "tools": row.tools})
+        faults.raise_any()

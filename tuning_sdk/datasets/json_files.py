@@ -1,0 +1,133 @@
+"""Streams the rows of a JSON array, or of JSON values that follow one another as in JSONL."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import IO, Any
+
+from tuning_sdk.datasets.faults import MAX_ROW_CHARACTERS, ROW_TOO_LARGE, TOO_DEEP, Faults, RowError
+from tuning_sdk.datasets.layouts import Layouts
+from tuning_sdk.datasets.text import read_blocks
+from tuning_sdk.datasets.values import WrittenFloat
+
+# Files that were joined with cat can have a byte-order mark before any row, and old tools end a file with Ctrl-Z.
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(fields := dict(pairs)) < len(pairs):
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise RowError(f'the field "{name:.40}" is there more than once. Keep one')
+    return fields
+
+
+_decode = json.JSONDecoder(object_pairs_hook=_without_repeats, parse_float=WrittenFloat).raw_decode
+
+
+def read_json(stream: IO[bytes], layouts: Layouts, faults: Faults) -> Iterator[tuple[int, Any]]:
+    """Yield each row with the line on which it starts."""
+    values = _Scanner(read_blocks(stream, faults, newline=None), faults).values()
+    for line, value in values:
+        # An export such as {"data": [...]} has its rows one level down.
+        if rows := _wrapped_rows(value, layouts):
+            faults.unit = "row"
+            yield from enumerate(rows, 1)
+            for line, _ in values:
+                faults.stop(len(rows) + 1, f"more JSON follows the list of rows, on line {line}. Put all in one list")
+        else:
+            yield line, value
+            yield from values
+
+
+def _wrapped_rows(value: Any, layouts: Layouts) -> list[Any] | None:
+    if not isinstance(value, dict) or layouts.fits(value):
+        return None
+    lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
+    return lists[0] if len(lists) == 1 and layouts.fits(lists[0][0]) else None
+
+
+class _Scanner:
+    def __init__(self, blocks: Iterator[str], faults: Faults) -> None:
+        self._blocks = blocks
+        self._faults = faults
+        self._text = ""
+        self._position = 0
+        self._line = 1
+
+    def values(self) -> Iterator[tuple[int, Any]]:
+        array_line = 0
+        while character := self._next_character():
+            if character == ("]" if array_line else "["):
+                array_line = 0 if array_line else self._line
+                self._position += 1
+                continue
+            line = self._line
+            try:
+                yield line, self._value()
+            except RowError as error:
+                if array_line:
+                    self._faults.stop(line, error)
+                self._faults.add(line, error)
+                self._skip_to_next_row()
+        if array_line:
+            self._faults.stop(
+                self._line, f"the list that opens on line {array_line} never closes. Is the file cut off?"
+            )
+
+    def _value(self) -> Any:
+        while True:
+            try:
+                value, end = _decode(self._text, self._position)
+            except json.JSONDecodeError as error:
+                if self._text.find("\n", error.pos) >= 0 or not self._read_more():
+                    raise RowError(self._describe(error)) from None
+            except RecursionError:
+                raise RowError(TOO_DEEP) from None
+            except ValueError as error:
+                raise RowError(str(error).partition(":")[0]) from None
+            else:
+                if end - self._position > MAX_ROW_CHARACTERS:
+                    self._faults.stop(self._line, ROW_TOO_LARGE)
+                self._advance(end)
+                return value
+
+    def _describe(self, error: json.JSONDecodeError) -> str:
+        line = self._line + self._text.count("\n", self._position, error.pos)
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        if self._text[error.pos : error.pos + 1] == "\n":
+            cause = "the line ends inside a string"
+        elif error.pos >= len(self._text):
+            return "the JSON is not valid: the row is cut off"
+        place = f"column {error.colno}" if line == self._line else f"line {line}, column {error.colno}"
+        return f"the JSON is not valid: {cause[0].lower()}{cause[1:]} at {place}"
+
+    def _read_more(self) -> bool:
+        """Drop what has been read and at least double the rest, so that a long row is parsed only a few times."""
+        parts = [self._text[self._position :]]
+        if (wanted := len(parts[0])) > MAX_ROW_CHARACTERS:
+            self._faults.stop(self._line, ROW_TOO_LARGE)
+        while wanted >= 0 and (block := next(self._blocks, "")):
+            parts.append(block)
+            wanted -= len(block)
+        if len(parts) > 1:
+            self._text, self._position = "".join(parts), 0
+        return len(parts) > 1
+
+    def _advance(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
+
+    def _next_character(self) -> str:
+        while True:
+            self._advance(_BETWEEN_ROWS.match(self._text, self._position).end())  # type: ignore[union-attr]
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
+
+    def _skip_to_next_row(self) -> None:
+        while (start := self._text.find("\n{", self._position)) < 0:
+            self._advance(max(len(self._text) - 1, self._position))
+            if not self._read_more():
+                start = len(self._text) - 1
+                break
+        self._advance(start + 1)

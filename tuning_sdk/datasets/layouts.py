@@ -1,0 +1,272 @@
+"""Recognises a row's layout from its field names, and turns the row into a checked conversation."""
+
+import json
+from collections.abc import Hashable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tuning_sdk.datasets.faults import MAX_ROW_CHARACTERS, ROW_TOO_LARGE, RowError
+from tuning_sdk.datasets.messages import Tool, Turn, field_key, flatten, read_messages, read_tools
+from tuning_sdk.datasets.values import is_missing, to_list, to_text
+from tuning_sdk.errors import InvalidRequestError, did_you_mean
+
+Record = Mapping[Any, Any]
+
+# The fields that each layout requires: a prompt and its answer, or one list of messages.
+LAYOUTS = {
+    "input_text/output_text": ("input_text", "output_text"),
+    "prompt/completion": ("prompt", "completion"),
+    "prompt/response": ("prompt", "response"),
+    "question/answer": ("question", "answer"),
+    "Alpaca": ("instruction", "output"),
+    "instruction/response": ("instruction", "response"),
+    "input/output": ("input", "output"),
+    "messages": ("messages",),
+    "ShareGPT": ("conversations",),
+    "Gemini": ("contents",),
+}
+_SYSTEM_FIELDS = ("system", "system_instruction", "system_prompt", "context")
+_TOOL_FIELDS = ("tools", "functions")
+_ALPACA_FIELDS = ("input", "history")
+_FIELDS = {
+    field_key(field): field
+    for fields in (*LAYOUTS.values(), _SYSTEM_FIELDS, _TOOL_FIELDS, _ALPACA_FIELDS)
+    for field in fields
+}
+
+
+class Row(NamedTuple):
+    line: int
+    layout: str
+    messages: list[Turn]
+    tools: list[Tool] | None
+
+
+class _Match(NamedTuple):
+    """A layout, and the columns that play each part in it."""
+
+    layout: str
+    required: tuple[Hashable, ...]
+    system: tuple[Hashable, ...]
+    tools: tuple[Hashable, ...]
+    input: Hashable | None
+    history: Hashable | None
+
+    @property
+    def columns(self) -> tuple[Hashable, ...]:
+        optional = (column for column in (self.input, self.history) if column is not None)
+        return (*self.required, *self.system, *self.tools, *optional)
+
+
+class Layouts:
+    """Reads the rows of one source. `columns` maps field names, such as input_text, to the source's own names.
+
+    With `prompts_only`, rows need no answer, and a last answer is left out.
+    """
+
+    def __init__(self, columns: Mapping[str, str] | None = None, *, prompts_only: bool = False) -> None:
+        self._prompts_only = prompts_only
+        self._required = {layout: fields[:1] if prompts_only else fields for layout, fields in LAYOUTS.items()}
+        self._mapped: dict[str, str] = {}
+        for field, column in (columns or {}).items():
+            if field_key(field) not in _FIELDS:
+                reverse = f' Did you mean {{"{column}": "{field}"}}?' if field_key(column) in _FIELDS else ""
+                raise InvalidRequestError(
+                    f'columns maps field names to your column names, and "{field}" is not a field name.'
+                    f"{reverse or did_you_mean(str(field), _FIELDS.values())} "
+                    f"The fields are {', '.join(_FIELDS.values())}."
+                )
+            self._mapped[_FIELDS[field_key(field)]] = column
+        self._seen: dict[Hashable, None] = {}
+        self._used: set[Hashable] = set()
+        self._matches = lru_cache(maxsize=256)(self._match)
+
+    def fits(self, names: Iterable[Hashable]) -> bool:
+        """Say whether these could be the names in a header."""
+        return bool(self._layouts_among(self._columns_by_field(names)))
+
+    def check_header(self, names: Iterable[Hashable]) -> None:
+        """Raise `RowError` unless rows with these columns can be read."""
+        self._matches(tuple(names))
+
+    @property
+    def ignored_columns(self) -> list[str]:
+        """The named columns seen so far that play no part in training."""
+        return [str(name) for name in self._seen if name not in self._used and str(name).strip()]
+
+    @property
+    def absent_columns(self) -> list[str]:
+        """The names in `columns` that no row has had."""
+        seen = set(map(_column_key, self._seen))
+        return [column for column in self._mapped.values() if _column_key(column) not in seen]
+
+    def read(self, line: int, record: Any) -> Row:
+        if type(record) is not dict:
+            record = _as_record(record)
+        matches = self._matches(tuple(record))
+        match = matches[0] if len(matches) == 1 else _only_filled(matches, record)
+        if len(LAYOUTS[match.layout]) == 1:
+            turns = read_messages(to_list(_required(record, *match.required), str(*match.required)))
+        else:
+            turns = _read_pair(match, record)
+        if self._prompts_only and turns and turns[-1]["role"] == "assistant":
+            turns.pop()
+        _check_turns(turns, needs_answer=not self._prompts_only)
+        if match.system:
+            _add_system_text(turns, [flatten(record[column], str(column)) for column in match.system])
+        tools = [tool for column in match.tools for tool in read_tools(record[column]) or ()] if match.tools else None
+        if sum([len(turn["content"]) for turn in turns]) > MAX_ROW_CHARACTERS:
+            raise RowError(ROW_TOO_LARGE)
+        return Row(line, match.layout, turns, tools or None)
+
+    def _columns_by_field(self, names: Iterable[Hashable]) -> dict[str, list[Hashable]]:
+        mapped_keys = {_column_key(column): field for field, column in self._mapped.items()}
+        found: dict[str, list[Hashable]] = {}
+        for name in names:
+            if field := mapped_keys.get(_column_key(name)):
+                found.setdefault(field, []).append(name)
+            elif (field := _FIELDS.get(field_key(name))) and field not in self._mapped:
+                found.setdefault(field, []).append(name)
+        return found
+
+    def _layouts_among(self, fields: Mapping[str, object]) -> list[str]:
+        # Without their answers, several layouts need the same field. The first of them stands for all.
+        distinct = {required: layout for layout, required in reversed(self._required.items())}
+        complete = [layout for layout in LAYOUTS if layout in distinct.values()]
+        complete = [layout for layout in complete if all(field in fields for field in self._required[layout])]
+        if "Alpaca" in complete and "input/output" in complete:
+            complete.remove("input/output")
+        return [layout for layout in complete if self._mapped.keys() & LAYOUTS[layout]] or complete
+
+    def _match(self, names: tuple[Hashable, ...]) -> list[_Match]:
+        found = self._columns_by_field(names)
+        if not (layouts := self._layouts_among(found)):
+            raise RowError(self._describe_unknown(names, found))
+
+        def columns(*fields: str) -> tuple[Hashable, ...]:
+            for field in fields:
+                if len(found.get(field, ())) > 1:
+                    raise RowError(f'there are {len(found[field])} "{field}" columns. Remove or rename all but one')
+            return tuple(found[field][0] for field in fields if field in found)
+
+        matches = []
+        for layout in layouts:
+            has_input = LAYOUTS[layout][0] == "instruction"
+            extras = [next(iter(columns(field)), None) if has_input else None for field in _ALPACA_FIELDS]
+            parts = columns(*self._required[layout]), columns(*_SYSTEM_FIELDS), columns(*_TOOL_FIELDS)
+            matches.append(_Match(layout, *parts, *extras))
+        if len(self._seen) < 1000:
+            self._seen.update(dict.fromkeys(names))
+        self._used.update(column for match in matches for column in match.columns)
+        return matches
+
+    def _describe_unknown(self, names: tuple[Hashable, ...], found: Mapping[str, object]) -> str:
+        shown = [f"{name!s:.40}" for name in names if str(name).strip()]
+        listing = f"the columns are {_quoted(shown[:20]) or 'none'}{', ...' if len(shown) > 20 else ''}"
+        keys = set(map(_column_key, names))
+        if absent := [column for column in self._mapped.values() if _column_key(column) not in keys]:
+            return f"{listing}, but columns= names {_quoted(absent)}"
+        partners = [required for required in LAYOUTS.values() if found.keys() & required]
+        lacking = next((f' ("{field}" is missing)' for pair in partners for field in pair if field not in found), "")
+        guesses = [name for name in shown if field_key(name) not in ("id", "index")] + ["PROMPT", "ANSWER"]
+        prompt, answer = guesses[:2] if len(guesses) > 3 else guesses[-2:]
+        example = json.dumps({"input_text": prompt, "output_text": answer}, ensure_ascii=False)
+        return (
+            f"{listing}, which is no known layout{lacking}. Use input_text and output_text, prompt and completion, "
+            "question and answer, instruction and output, messages, conversations or contents; "
+            f"or map your own names, as in columns={example}"
+        )
+
+
+def _column_key(name: object) -> str:
+    return field_key(name) or str(name)
+
+
+def _quoted(names: Iterable[object]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
+
+
+def _as_record(value: Any) -> Record:
+    if hasattr(value, "model_dump"):
+        return value.model_dump()
+    if isinstance(value, Mapping):
+        return value
+    if _is_chat(value):
+        return {"messages": value}
+    raise RowError(f'a row should be an object such as {{"input_text": ..., "output_text": ...}}, not {value!r:.40}')
+
+
+def _is_chat(value: Any) -> bool:
+    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
+    return bool(is_list and len(value) and isinstance(value[0], Mapping) and "role" in value[0])
+
+
+def _only_filled(matches: list[_Match], record: Record) -> _Match:
+    filled = [match for match in matches if not any(is_missing(record[column]) for column in match.required)]
+    if len(filled) > 1:
+        choice = dict(zip(LAYOUTS[filled[0].layout], map(str, filled[0].required), strict=False))
+        raise RowError(
+            f"the row fits more than one layout ({' and '.join(match.layout for match in filled)}). "
+            f"Remove the spare columns, or choose, as in columns={json.dumps(choice, ensure_ascii=False)}"
+        )
+    return (filled or matches)[0]
+
+
+def _required(record: Record, column: Hashable) -> Any:
+    if is_missing(value := record[column]):
+        raise RowError(f'"{column}" is empty. Fill it in or remove the row')
+    return value
+
+
+def _read_pair(match: _Match, record: Record) -> list[Turn]:
+    prompt_column, *answer_columns = match.required
+    extra = "" if match.input is None else to_text(record[match.input], "input")
+    prompt = record[prompt_column] if extra.strip() else _required(record, prompt_column)
+    turns = [] if match.history is None else _read_history(record[match.history])
+    if type(prompt) is not str and _is_chat(prompt):
+        turns += [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in read_messages(prompt)]
+    else:
+        prompt = to_text(prompt, str(prompt_column))
+        if extra.strip():
+            prompt = f"{prompt}\n\n{extra}" if prompt.strip() else extra
+        turns.append({"role": "user", "content": prompt})
+    for column in answer_columns:
+        if type(answer := _required(record, column)) is not str and _is_chat(answer):
+            turns += read_messages(answer)
+        else:
+            turns.append({"role": "assistant", "content": to_text(answer, str(column))})
+    return turns
+
+
+def _read_history(history: Any) -> list[Turn]:
+    pairs = [to_list(pair, "history") for pair in to_list(history, "history")]
+    if any(len(pair) != 2 for pair in pairs):
+        raise RowError('"history" should be a list of [prompt, answer] pairs')
+    return read_messages(
+        {"role": role, "content": text}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    )
+
+
+def _add_system_text(turns: list[Turn], texts: list[str]) -> None:
+    if turns[0]["role"] == "system":
+        texts.append(turns.pop(0)["content"])
+    if joined := "\n\n".join(dict.fromkeys(text for text in texts if text.strip())):
+        turns.insert(0, {"role": "system", "content": joined})
+
+
+def _check_turns(turns: list[Turn], *, needs_answer: bool) -> None:
+    asked = answered = False
+    for number, turn in enumerate(turns, 1):
+        role = turn["role"]
+        if role != "tool" and not turn["content"].strip() and "tool_calls" not in turn:
+            raise RowError(f'message {number}, from "{role}", has an empty "content". Fill it in or remove the row')
+        asked = asked or role == "user"
+        answered = answered or (asked and role == "assistant" and "weight" not in turn)
+    if not asked:
+        raise RowError("there is no user message; an example needs a prompt and an answer")
+    if needs_answer and turns[-1]["role"] != "assistant":
+        raise RowError(f'the last message is from "{turns[-1]["role"]}"; an example must end with an assistant reply')
+    if needs_answer and not answered:
+        raise RowError('every answer has "weight" 0, so there is nothing to train on')

@@ -1,0 +1,198 @@
+"""The one routine that reads, checks, renders, tokenises and masks data."""
+
+import logging
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from tuning_sdk.datasets.cache import cached_examples
+from tuning_sdk.datasets.chat_format import ChatFormat
+from tuning_sdk.datasets.encoding import Encoded, Encoder
+from tuning_sdk.datasets.examples import Columns, Examples, ExamplesWriter
+from tuning_sdk.datasets.faults import Faults, RowError
+from tuning_sdk.datasets.layouts import Layouts, Row
+from tuning_sdk.datasets.rendering import Passage, has_reasoning
+from tuning_sdk.datasets.sources import Source, open_source
+from tuning_sdk.errors import DatasetError, InvalidRequestError, ModelError
+
+logger = logging.getLogger(__name__)
+
+LongExamples = Literal["error", "drop", "cut"]
+
+_BATCH_CHARACTERS = 1 << 19
+
+
+def prepare_examples(
+    source: Any,
+    chat_format: ChatFormat,
+    *,
+    max_context_length: int | None = None,
+    model_limit: int | None = None,
+    long_examples: LongExamples = "error",
+    columns: Mapping[str, str] | None = None,
+) -> Examples:
+    """Return the tokens of `source`, which is anything that `read_conversations` takes.
+
+    Sequences may be as long as the lower of `max_context_length` and `model_limit`. Evaluate, save and predict with
+    `chat_format.trained_on(result)`.
+    """
+    if long_examples not in ("error", "drop", "cut"):
+        raise InvalidRequestError(f'long_examples should be "error", "drop" or "cut"; got {long_examples!r}.')
+    with open_source(source) as data:
+        limit = _Limit(max_context_length, model_limit, long_examples)
+        inputs = [data.version(), chat_format.fingerprint, limit.tokens, long_examples, columns]
+        examples = cached_examples(inputs, lambda folder: _prepare(data, chat_format, limit, columns, folder))
+    for note in examples.notes:
+        logger.warning("%s", note)
+    return examples
+
+
+@dataclass(frozen=True)
+class _Limit:
+    requested: int | None
+    model: int | None
+    long_examples: LongExamples
+
+    @property
+    def tokens(self) -> int:
+        return min(self.requested or 2**31, self.model or 2**31)
+
+    def __str__(self) -> str:
+        whose = "the model's limit" if self.tokens == self.model else "max_context_length"
+        return f"{whose} of {self.tokens:,} tokens"
+
+
+class _FoundReasoning(Exception):
+    pass
+
+
+def _prepare(
+    data: Source, chat_format: ChatFormat, limit: _Limit, columns: Mapping[str, str] | None, folder: Path
+) -> None:
+    """Prompts leave room for reasoning only if the data has some. The first row that has starts the work again."""
+    undecided = chat_format.thinking is None
+    try:
+        _Run(data, chat_format.with_thinking(bool(chat_format.thinking)), limit, undecided).write(columns, folder)
+    except _FoundReasoning:
+        _Run(data, chat_format.with_thinking(True), limit, undecided=False).write(columns, folder)
+
+
+@dataclass
+class _Run:
+    """One pass over the data."""
+
+    data: Source
+    chat_format: ChatFormat
+    limit: _Limit
+    undecided: bool
+    too_long: list[int] = field(default_factory=list)
+    unanswered: list[int] = field(default_factory=list)
+    lost_reasoning: list[int] = field(default_factory=list)
+    longest: int = 0
+    kept: int = 0
+
+    def __post_init__(self) -> None:
+        self.faults = Faults(self.data.name)
+
+    def write(self, columns: Mapping[str, str] | None, folder: Path) -> None:
+        encoder = Encoder(self.chat_format)
+        with ExamplesWriter(folder) as writer:
+            for lines, texts in self._batches(self.data.rows(Layouts(columns), self.faults)):
+                writer.add(self._columns(lines, encoder.encode(texts)))
+            self.faults.raise_any()
+            self._refuse_long_rows()
+            writer.finish(source=self.data.origin(), thinking=self.chat_format.thinking, notes=list(self._notes()))
+
+    def _batches(self, rows: Iterable[Row]) -> Iterator[tuple[list[int], list[list[Passage]]]]:
+        render = self.chat_format.renderer.render
+        lines: list[int] = []
+        texts: list[list[Passage]] = []
+        size = 0
+        for line, _, messages, tools in rows:
+            if self.undecided and any(turn["role"] == "assistant" and has_reasoning(turn) for turn in messages):
+                raise _FoundReasoning
+            try:
+                passages, lost_reasoning = render(messages, tools)
+            except RowError as error:
+                self.faults.add(line, error)
+                continue
+            if lost_reasoning:
+                self.lost_reasoning.append(line)
+            lines.append(line)
+            texts.append(passages)
+            size += sum([len(text) for passage in passages for text in passage])
+            if size >= _BATCH_CHARACTERS:
+                yield lines, texts
+                lines, texts, size = [], [], 0
+        yield lines, texts
+
+    def _columns(self, lines: list[int], rows: list[list[Encoded]]) -> Columns:
+        ids, trained, lengths, counts = array("i"), bytearray(), array("i"), array("i")
+        limit = self.limit.tokens
+        for line, sequences in zip(lines, rows, strict=True):
+            if (longest := max([len(sequence[0]) for sequence in sequences])) > limit:
+                self.longest = max(self.longest, longest)
+                if not (sequences := self._shorten(line, sequences)):
+                    continue
+            counts.append(len(sequences))
+            for sequence_ids, sequence_trained in sequences:
+                ids += sequence_ids
+                trained += sequence_trained
+                lengths.append(len(sequence_ids))
+        self.kept += len(counts)
+        columns = {
+            "ids": np.asarray(ids, "<i4"),
+            "trained": np.frombuffer(trained, "?"),
+            "sequence_lengths": np.asarray(lengths, "<i4"),
+            "sequence_counts": np.asarray(counts, "<i4"),
+        }
+        self._require_embeddings(int(columns["ids"].max(initial=0)))
+        return columns
+
+    def _shorten(self, line: int, sequences: list[Encoded]) -> list[Encoded]:
+        self.too_long.append(line)
+        if self.limit.long_examples != "cut":
+            return []
+        # A cut answer has lost its stop token with its end, so the model does not learn to stop there.
+        ends = [trained.rfind(1, 0, self.limit.tokens) + 1 for _, trained in sequences]
+        if not any(ends):
+            self.unanswered.append(line)
+        return [(ids[:end], trained[:end]) for (ids, trained), end in zip(sequences, ends, strict=True) if end]
+
+    def _require_embeddings(self, highest_id: int) -> None:
+        if (size := self.chat_format.vocab_size) and highest_id >= size:
+            token = self.chat_format.tokenizer.id_to_token(highest_id)
+            raise ModelError(
+                f"The tokenizer gives {token!r} the id {highest_id:,}, but the model has only {size:,} embeddings. "
+                "Use the tokenizer that belongs to the model."
+            )
+
+    def _refuse_long_rows(self) -> None:
+        can_raise = self.limit.tokens != self.limit.model
+        needed = min(self.longest, self.limit.model or self.longest)
+        if self.unanswered:
+            lines, cause = self.unanswered, f"the prompt alone fills {self.limit}, so cutting would leave no answer"
+            remedy = 'pass long_examples="drop"'
+        elif self.too_long and self.limit.long_examples == "error":
+            lines, cause = self.too_long, f"longer than {self.limit} (the longest has {self.longest:,})"
+            remedy = 'pass long_examples="drop" or long_examples="cut"'
+        elif not self.kept:
+            lines, cause, remedy = self.too_long, f"every row is longer than {self.limit}", 'pass long_examples="cut"'
+        else:
+            return
+        first = f"Raise max_context_length to {needed}" if can_raise else "Shorten the rows"
+        raise DatasetError(f"{self.data.name} {self.faults.places(lines)}: {cause}. {first}, or {remedy}.", lines[0])
+
+    def _notes(self) -> Iterator[str]:
+        if lines := self.too_long:
+            verb = "dropped" if self.limit.long_examples == "drop" else "cut"
+            yield f"{self.data.name}: {verb} {len(lines):,} longer than {self.limit} ({self.faults.places(lines)})."
+        if lines := self.lost_reasoning:
+            yield (
+                f"{self.data.name} {self.faults.places(lines)}: the model's chat template has no place for the "
+                "reasoning, so only the answers are trained."
+            )
