@@ -10,14 +10,17 @@ if TYPE_CHECKING:
     from tuning_sdk.datasets.conversations import Conversation, Message, read_conversations, read_prompts
     from tuning_sdk.datasets.examples import Examples, TokenSequence
     from tuning_sdk.datasets.prepare import prepare_examples
+    from tuning_sdk.datasets.report import DataReport, check_data
 
 __all__ = [
     "ChatFormat",
     "Conversation",
+    "DataReport",
     "DatasetError",
     "Examples",
     "Message",
     "TokenSequence",
+    "check_data",
     "prepare_examples",
     "read_conversations",
     "read_prompts",
@@ -33,6 +36,8 @@ _HOME_OF = {
     "Examples": "examples",
     "TokenSequence": "examples",
     "prepare_examples": "prepare",
+    "DataReport": "report",
+    "check_data": "report",
 }
 
 if not TYPE_CHECKING:

@@ -54,11 +54,15 @@ class ChatFormat:
             loaded = cls.load(files.base)
         else:
             loaded = cls._from_model(files)
-        if default_context is None or default_context == loaded.default_context:
-            return loaded
-        if marker := loaded.renderer.control_tokens.search(default_context):
+        return loaded.with_default_context(default_context)
+
+    def with_default_context(self, default_context: str | None) -> Self:
+        """Return this format with other system text for conversations that have none. `None` changes nothing."""
+        if default_context is None or default_context == self.default_context:
+            return self
+        if marker := self.renderer.control_tokens.search(default_context):
             raise InvalidRequestError(f"default_context has {marker[0]}, which is a control token of this model.")
-        return loaded._with(default_context=default_context if default_context.strip() else None)
+        return self._with(default_context=default_context if default_context.strip() else None)
 
     def trained_on(self, examples: "Examples") -> Self:
         """Return the format that built `examples`: the one to evaluate with, save and predict with."""

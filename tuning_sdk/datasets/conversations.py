@@ -60,19 +60,17 @@ def stream_conversations(
     source: Any, *, columns: Mapping[str, str] | None = None, default_context: str | None = None
 ) -> Iterator[Conversation]:
     """Like `read_conversations`, with one row in memory at a time. Faults may be raised after the last sound row."""
-    return _stream(source, Layouts(columns), default_context)
+    return _stream(source, Layouts(columns, default_context=default_context))
 
 
 def read_prompts(source: Any, *, columns: Mapping[str, str] | None = None) -> list[Conversation]:
     """Like `read_conversations`, for rows to predict: they need no answer, and a last answer is left out."""
-    return list(_stream(source, Layouts(columns, prompts_only=True), None))
+    return list(_stream(source, Layouts(columns, prompts_only=True)))
 
 
-def _stream(source: Any, layouts: Layouts, default_context: str | None) -> Iterator[Conversation]:
-    system = [{"role": "system", "content": default_context}] if default_context and default_context.strip() else []
+def _stream(source: Any, layouts: Layouts) -> Iterator[Conversation]:
     with open_source(source) as data:
         faults = Faults(data.name)
         for row in data.rows(layouts, faults):
-            messages = row.messages if row.messages[0]["role"] == "system" else system + row.messages
-            yield Conversation.model_validate({"messages": messages, "tools": row.tools})
+            yield Conversation.model_validate({"messages": row.messages, "tools": row.tools})
         faults.raise_any()

@@ -84,6 +84,11 @@ class Examples:
         """The number of tokens in each example, over all of its sequences."""
         return np.diff(self._token_starts[self._sequence_starts])
 
+    @property
+    def longest_sequences(self) -> NDArray[np.int32]:
+        """The length of each example's longest sequence."""
+        return np.maximum.reduceat(self.sequence_lengths, self._sequence_starts[:-1])
+
     def __len__(self) -> int:
         return len(self._sequence_starts) - 1
 

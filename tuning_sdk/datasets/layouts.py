@@ -61,10 +61,18 @@ class _Match(NamedTuple):
 class Layouts:
     """Reads the rows of one source. `columns` maps field names, such as input_text, to the source's own names.
 
-    With `prompts_only`, rows need no answer, and a last answer is left out.
+    `default_context` is the system text of rows with none. With `prompts_only`, rows need no answer, and a last
+    answer is left out.
     """
 
-    def __init__(self, columns: Mapping[str, str] | None = None, *, prompts_only: bool = False) -> None:
+    def __init__(
+        self,
+        columns: Mapping[str, str] | None = None,
+        *,
+        default_context: str | None = None,
+        prompts_only: bool = False,
+    ) -> None:
+        self._default_context = default_context
         self._prompts_only = prompts_only
         self._required = {layout: fields[:1] if prompts_only else fields for layout, fields in LAYOUTS.items()}
         self._mapped: dict[str, str] = {}
@@ -114,6 +122,8 @@ class Layouts:
         _check_turns(turns, needs_answer=not self._prompts_only)
         if match.system:
             _add_system_text(turns, [flatten(record[column], str(column)) for column in match.system])
+        if self._default_context and turns[0]["role"] != "system":
+            _add_system_text(turns, [self._default_context])
         tools = [tool for column in match.tools for tool in read_tools(record[column]) or ()] if match.tools else None
         if sum([len(turn["content"]) for turn in turns]) > MAX_ROW_CHARACTERS:
             raise RowError(ROW_TOO_LARGE)
@@ -123,9 +133,8 @@ class Layouts:
         mapped_keys = {_column_key(column): field for field, column in self._mapped.items()}
         found: dict[str, list[Hashable]] = {}
         for name in names:
-            if field := mapped_keys.get(_column_key(name)):
-                found.setdefault(field, []).append(name)
-            elif (field := _FIELDS.get(field_key(name))) and field not in self._mapped:
+            own = _FIELDS.get(field_key(name))
+            if field := mapped_keys.get(_column_key(name), None if own in self._mapped else own):
                 found.setdefault(field, []).append(name)
         return found
 

@@ -1,7 +1,7 @@
 """Messages in the forms of OpenAI, ShareGPT, Vertex and Gemini, turned into the one form that templates take."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tuning_sdk.datasets.faults import MAX_MESSAGES, RowError
@@ -45,6 +45,15 @@ def read_messages(items: Iterable[Any]) -> list[Turn]:
     if uses_tools:
         _pair_calls_with_results(turns)
     return [turn for turn in turns if turn["role"] != "system" or turn["content"].strip()]
+
+
+def trained_indices(turns: list[Turn]) -> Iterator[int]:
+    """A greeting that comes before any question answers no prompt, and is left as context."""
+    asked = False
+    for index, turn in enumerate(turns):
+        asked = asked or turn["role"] == "user"
+        if asked and turn["role"] == "assistant" and "weight" not in turn:
+            yield index
 
 
 def flatten(content: Any, field: str) -> str:

@@ -5,14 +5,14 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from tokenizers import AddedToken
 
 from tuning_sdk.datasets.faults import MAX_ROW_CHARACTERS, RowError
-from tuning_sdk.datasets.messages import Tool, Turn
+from tuning_sdk.datasets.messages import Tool, Turn, trained_indices
 from tuning_sdk.datasets.template_repairs import THINK_END, THINK_START, opens_think_block, probe
 from tuning_sdk.datasets.templates import Template
 
@@ -109,7 +109,7 @@ class Renderer:
         messages = self._adapt(turns)
         passages: list[Passage] = []
         written, size, checked, lost_reasoning = "", 0, 0, False
-        for index in _trained_indices(turns):
+        for index in trained_indices(turns):
             prompt = self._template.render(messages[:index], tools, as_prompt=True)
             _require_context(prompt, turns[:index], tools, first=checked)
             reasoning, reply = _split_reasoning(turns[index])
@@ -138,7 +138,7 @@ class Renderer:
             bare = {name: value for name, value in last.items() if name not in ("reasoning_content", "thinking")}
             chat = self._template.render([*earlier, bare | {"content": last["content"] and reply}], tools)
             other = self._template.render([*earlier, *probe("assistant")], tools)
-            answer = chat[len(os.path.commonprefix([chat, other])) :]
+            answer = chat[len(os.path.commonprefix([chat, other])) :]  # noqa: RUF071
             if thinks:
                 answer = f"{reasoning}\n{THINK_END}\n\n{answer}"
         stop = self._stop.search(answer)
@@ -174,15 +174,6 @@ def _any_of(tokens: Sequence[str]) -> re.Pattern[str]:
 
 def _format_string(text: str) -> str:
     return _PLACEHOLDER.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))
-
-
-def _trained_indices(turns: list[Turn]) -> Iterator[int]:
-    """A greeting that comes before any question answers no prompt, and is left as context."""
-    asked = False
-    for index, turn in enumerate(turns):
-        asked = asked or turn["role"] == "user"
-        if asked and turn["role"] == "assistant" and "weight" not in turn:
-            yield index
 
 
 def _split_reasoning(turn: Turn) -> tuple[str, str]:

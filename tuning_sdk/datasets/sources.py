@@ -11,7 +11,7 @@ import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -73,7 +73,10 @@ class Source(ExitStack, ABC):
             raise DatasetError(f'columns names "{absent[0]}", but {self.name} has no such column.{hint}')
 
 
-def open_source(data: Any) -> Source:
+def open_source(data: Any) -> AbstractContextManager[Source]:
+    """Open data of any kind. A source that is already open stays so."""
+    if isinstance(data, Source):
+        return nullcontext(data)
     if isinstance(data, str | os.PathLike):
         return _File(os.fspath(data))
     if hasattr(data, "iloc") and hasattr(data, "columns"):

@@ -35,7 +35,9 @@ _DEFAULT_CONTEXT = """\
 """
 # vLLM hands some templates their content as a list of parts.
 _FOLD_SYSTEM_TEXT = """\
-{%- macro _text_of(parts) %}{{ parts if parts is string else parts | map(attribute="text") | join("\\n") }}{% endmacro %}
+{%- macro _text_of(content) %}
+    {{- content if content is string else content | map(attribute="text") | join("\\n") }}
+{%- endmacro %}
 {%- if messages[0].role in ("system", "developer") and messages | length > 1 %}
     {%- if messages[1].role == "user" %}
         {%- set _folded = _text_of(messages[0].content) + "\\n\\n" + _text_of(messages[1].content) %}

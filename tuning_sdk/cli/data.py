@@ -1,0 +1,116 @@
+"""`tuning-sdk data`: check training data, or convert it."""
+
+import json
+import re
+import shutil
+import sys
+import tempfile
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tuning_sdk.cli.options import model_options, open_model
+from tuning_sdk.cli.output import console, json_option, print_json, printable, table
+from tuning_sdk.request import TuningRequest
+
+if TYPE_CHECKING:
+    from tuning_sdk.datasets.report import DataReport, Finding, Span
+
+_BAR_WIDTH = 40
+_LONGEST_SPAN = 600
+_SHOWN_SEQUENCES = 3
+# Legal in JSON as they are, but many programs split lines at them, and terminals obey some.
+_UNSAFE_CHARACTERS = re.compile("[\x7f-\x9f\u2028\u2029]")
+
+
+def _request_options(*names: str) -> Any:
+    return model_options(TuningRequest, exclude=TuningRequest.model_fields.keys() - names)
+
+
+@click.group("data")
+def command() -> None:
+    """Check training data, or convert it to JSONL."""
+
+
+@command.command()
+@click.argument("data")
+@click.option("--model", help="Count this model's tokens, and check the data against its chat template.")
+@click.option("--evaluation-data", metavar="FILE", help="Held-out data to check too, and to look for in DATA.")
+@_request_options("columns", "default_context", "max_context_length", "long_examples")
+@json_option
+def check(data: str, model: str | None, evaluation_data: str | None, as_json: bool, **arguments: Any) -> None:
+    """Show what would be trained on, or what is wrong with DATA."""
+    from tuning_sdk.datasets import ChatFormat, check_data
+
+    request = TuningRequest.from_arguments(arguments)
+    opened = open_model(model) if model else None
+    report = check_data(
+        data,
+        ChatFormat.load(opened.files) if opened else None,
+        evaluation_data=evaluation_data,
+        model_limit=opened.shape.max_positions if opened else None,
+        **{name: getattr(request, name) for name in arguments},
+    )
+    if as_json:
+        print_json(report)
+    else:
+        _show(report)
+
+
+@command.command()
+@click.argument("data")
+@_request_options("columns", "default_context")
+def convert(data: str, columns: dict[str, str] | None, default_context: str | None) -> None:
+    """Write DATA to standard output as OpenAI-style JSONL. Faulty data writes nothing."""
+    from tuning_sdk.datasets.conversations import stream_conversations
+
+    with tempfile.TemporaryFile() as converted:
+        for conversation in stream_conversations(data, columns=columns, default_context=default_context):
+            line = json.dumps(conversation.to_openai(), ensure_ascii=False)
+            converted.write(_UNSAFE_CHARACTERS.sub(lambda found: f"\\u{ord(found[0]):04x}", line).encode() + b"\n")
+        converted.seek(0)
+        shutil.copyfileobj(converted, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+def _show(report: "DataReport") -> None:
+    lengths, out = report.lengths, console()
+    spread = f"shortest {lengths.shortest:,}, median {lengths.median:,}, longest {lengths.longest:,}"
+    facts = {
+        "Rows": f"{report.rows:,}",
+        "Layout": report.layout,
+        "Ignored columns": ", ".join(report.ignored_columns),
+        lengths.unit.capitalize(): f"{lengths.total:,} ({spread})",
+        "Answer share": f"{report.answer_share:.1%}",
+        "Duplicates": _describe(report.duplicates),
+        "Same prompt, other answer": _describe(report.conflicts),
+        "Evaluation rows": report.evaluation_rows and f"{report.evaluation_rows:,}",
+        "Overlap with training": report.overlap and _describe(report.overlap),
+    }
+    out.print(table(["", ""], [fact for fact in facts.items() if fact[1]], title=report.source), "")
+
+    most = max(bin_.rows for bin_ in lengths.histogram)
+    bars = [
+        (f"{bin_.low:,}-{bin_.high:,}", f"{bin_.rows:,}", "#" * -(-bin_.rows * _BAR_WIDTH // most))
+        for bin_ in lengths.histogram
+    ]
+    out.print(table([lengths.unit, "rows", ""], bars, right=[lengths.unit, "rows"]))
+
+    for number, spans in enumerate(report.example[:_SHOWN_SEQUENCES], 1):
+        part = f", sequence {number} of {len(report.example)}" if len(report.example) > 1 else ""
+        out.print(f"\nFirst example{part}. What is trained is in [[double brackets]].", style="bold")
+        click.echo("".join(map(_marked, spans)))
+    if lengths.unit == "characters":
+        out.print("\nPass --model to count tokens and to see the text that the model is given.", style="dim")
+
+
+def _describe(finding: "Finding") -> str:
+    others = ", ..." if finding.count > len(finding.lines) else ""
+    return f"{finding.count:,} (at {', '.join(map(str, finding.lines))}{others})" if finding.count else "none"
+
+
+def _marked(span: "Span") -> str:
+    text, half = span.text, _LONGEST_SPAN // 2
+    if len(text) > _LONGEST_SPAN:
+        text = f"{text[:half]} ... ({len(text) - 2 * half:,} characters) ... {text[-half:]}"
+    return click.style(f"[[{printable(text)}]]", fg="green") if span.trained else printable(text)
