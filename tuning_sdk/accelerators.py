@@ -3,7 +3,7 @@
 import csv
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, Literal, cast, get_args
@@ -22,6 +22,7 @@ Strategy = Literal["standard", "spot", "flex_start"]
 VERTEX_FEE = 0.15
 _NODE_COUNTS = (2, 4, 8, 16, 32)
 _DATA = Path(__file__).parent / "catalog"
+_clustered: dict[int, tuple[tuple["Machine", ...], tuple["Machine", ...]]] = {}
 
 
 def check_accelerator_type(value: object) -> AcceleratorType:
@@ -117,11 +118,16 @@ def catalog(machines_file: str | os.PathLike[str] | None = None) -> tuple[Machin
     return _with_changes(*file_version(named)) if named else _bundled()
 
 
-def clusters(machines: Iterable[Machine]) -> Iterator[Machine]:
-    """Yield clusters of each eight-GPU machine that has a network fit for training."""
-    for machine in machines:
-        if machine.network_gb_per_second and machine.accelerator_count == 8:
-            yield from map(machine.times, _NODE_COUNTS)
+def with_clusters(machines: tuple[Machine, ...]) -> tuple[Machine, ...]:
+    """Add clusters of each eight-GPU machine whose network is fit for training."""
+    if id(machines) not in _clustered:
+        nodes = [machine for machine in machines if machine.network_gb_per_second and machine.accelerator_count == 8]
+        # Keeping the argument alive keeps its id from being reused.
+        _clustered[id(machines)] = (
+            machines,
+            (*machines, *(node.times(count) for node in nodes for count in _NODE_COUNTS)),
+        )
+    return _clustered[id(machines)][1]
 
 
 def find_chips(accelerator: str, machines: Iterable[Machine]) -> set[str]:

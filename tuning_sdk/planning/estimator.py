@@ -1,0 +1,97 @@
+"""The public estimator: one model, one layout, no machine."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import Field
+
+from tuning_sdk.accelerators import AcceleratorType
+from tuning_sdk.architectures import ModelShape
+from tuning_sdk.errors import InvalidRequestError
+from tuning_sdk.model_files import ModelFiles
+from tuning_sdk.pipeline.parameters import Dtype, Sharding
+from tuning_sdk.planning.estimate import MemoryEstimate
+from tuning_sdk.planning.memory import Setup, memory_model
+from tuning_sdk.planning.recipe import Recipe
+from tuning_sdk.planning.registry import listed_config
+from tuning_sdk.planning.tpu_memory import tpu_memory
+from tuning_sdk.request import CheckedAcceleratorType, Method, TokenCount
+from tuning_sdk.validation import Count, Integer, Spec
+
+
+class _Arguments(Spec):
+    max_context_length: TokenCount
+    micro_batch_size: Count
+    method: Method
+    lora_rank: Count
+    accelerator_type: CheckedAcceleratorType | None
+    device_count: Count
+    sharding: Sharding | None
+    recomputed_layers: Integer | None = Field(ge=0)
+    dtype: Dtype
+    recipe: Recipe | None
+
+
+def estimate_memory(
+    model: str | os.PathLike[str] | Mapping[str, Any] | ModelShape,
+    *,
+    max_context_length: int | str,
+    micro_batch_size: int = 1,
+    method: Method = "lora",
+    lora_rank: int = 16,
+    accelerator_type: AcceleratorType | None = "GPU",
+    device_count: int = 1,
+    sharding: Sharding | None = None,
+    recomputed_layers: int | None = None,
+    dtype: Dtype = "bfloat16",
+    recipe: Recipe | None = None,
+) -> MemoryEstimate:
+    """Estimate the memory of tuning on each device, from the model's config alone.
+
+    Args:
+        model: A Hub id, a folder with a config.json, or the content of one. Pre-quantized weights count as stored.
+        max_context_length: The tokens in each example.
+        micro_batch_size: The examples in one forward pass on one device.
+        accelerator_type: `None` stands for a CPU.
+        sharding: By default several devices share the weights out.
+        recomputed_layers: By default all of them, which needs least memory.
+        recipe: How the step is computed. By default, as this SDK's trainer does it.
+    """
+    given = _Arguments(**{name: value for name, value in locals().items() if name != "model"})
+    shape, tokens = _shape_of(model), given.max_context_length * given.micro_batch_size
+    depth = len(shape.layers)
+    recomputed = depth if given.recomputed_layers is None else min(given.recomputed_layers, depth)
+    shards = 1 if sharding == "replicate" else given.device_count
+    if shape.quantization and method == "full":
+        raise InvalidRequestError(
+            'Quantized weights can\'t be tuned in full. Use method="lora", or the original model.'
+        )
+    if accelerator_type != "TPU":
+        setup = Setup(method, given.lora_rank, dtype, given.max_context_length, on_cpu=accelerator_type is None)
+        memory = memory_model(shape, setup, given.recipe or Recipe())
+        return memory.estimate(tokens, recomputed, shards, workers=min(given.device_count, 8))
+    if method == "qlora" or shape.quantization or recipe not in (None, Recipe()):
+        raise InvalidRequestError(
+            'On a TPU the trainer has one recipe, with unquantized weights: use "lora" or "full".'
+        )
+    return tpu_memory(
+        shape,
+        method=method,
+        lora_rank=given.lora_rank,
+        dtype=dtype,
+        devices=given.device_count,
+        sharding="shard" if shards > 1 else "replicate",
+        micro_batch_tokens=tokens,
+        recomputed_layers=recomputed,
+        chip="TPU v6e",
+    )
+
+
+def _shape_of(model: str | os.PathLike[str] | Mapping[str, Any] | ModelShape) -> ModelShape:
+    if isinstance(model, ModelShape):
+        return model
+    if isinstance(model, Mapping):
+        return ModelShape.from_config(model)
+    files = ModelFiles(model)
+    return ModelShape.from_config((listed_config(files.reference) if files.on_hub else None) or files.config)

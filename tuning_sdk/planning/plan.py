@@ -1,0 +1,91 @@
+"""A plan. Job folders store it, so a new field needs a default and an old one stays."""
+
+from typing import Any, Literal, Self
+
+from tuning_sdk.accelerators import Machine
+from tuning_sdk.architectures import ModelShape
+from tuning_sdk.planning.advice import Advice
+from tuning_sdk.planning.estimate import MemoryEstimate
+from tuning_sdk.planning.job import Layout
+from tuning_sdk.planning.workload import Workload
+from tuning_sdk.units import duration, gib, usd
+from tuning_sdk.validation import Frozen
+
+Evidence = Literal["measured", "tested_on_cpu", "estimated"]
+
+
+class Dimensions(Frozen):
+    """What identifies a model's shape, whatever the model is called."""
+
+    model_type: str
+    layers: int
+    hidden_size: int
+    vocab_size: int
+    total_parameters: int
+    quantization: str | None = None
+
+    @classmethod
+    def of(cls, shape: ModelShape) -> Self:
+        return cls(
+            model_type=shape.model_type,
+            layers=len(shape.layers),
+            hidden_size=shape.hidden_size,
+            vocab_size=shape.vocab_size,
+            total_parameters=shape.total_parameters,
+            quantization=shape.quantization.method if shape.quantization else None,
+        )
+
+
+class Quote(Frozen):
+    """The job on one machine. Time runs from the machine's start; waiting for one is neither counted nor billed."""
+
+    machine: Machine
+    layout: Layout
+    memory: MemoryEstimate
+    cost_usd: float
+    cost_usd_range: tuple[float, float]
+    duration_seconds: float
+    duration_seconds_range: tuple[float, float]
+    overhead_seconds: float  # the part of the duration spent starting, loading and saving
+    tokens_per_second: float  # of the examples, over all devices
+    speed_is_measured: bool = False
+    usd_per_hour: float = 0.0
+    prices_as_of: str | None = None
+
+
+class Rejection(Frozen):
+    """A machine that the request allows, and why it is neither the choice nor an alternative."""
+
+    name: str
+    label: str
+    reason: str
+
+
+class TuningPlan(Quote):
+    """Where a job will run, what it will need and cost, and why there."""
+
+    model: Dimensions
+    total_parameters: int
+    trainable_parameters: int
+    workload: Workload
+    advice: Advice
+    evidence: Evidence | None = None  # `None` for a request outside the registry
+    alternatives: tuple[Quote, ...] = ()  # the rest of the cost-time front, cheapest first
+    fallbacks: tuple[Quote, ...] = ()  # tried in turn if the machine can't be had
+    rejected: tuple[Rejection, ...] = ()
+    notes: tuple[str, ...] = ()
+    pipeline_parameters: dict[str, Any]
+
+    def __str__(self) -> str:
+        (soonest, latest), (least, most) = self.duration_seconds_range, self.cost_usd_range
+        lines = [
+            f"Machine: {self.machine.label}",
+            f"Memory: {gib(self.memory.required_bytes)} of {gib(self.advice.usable_bytes)} per device",
+            f"Time: {duration(self.duration_seconds)} ({duration(soonest)} to {duration(latest)})",
+        ]
+        if self.prices_as_of:
+            lines.append(f"Cost: {usd(self.cost_usd)} ({usd(least)} to {usd(most)}), at prices of {self.prices_as_of}")
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return f"<TuningPlan {'; '.join(str(self).splitlines())}>"

@@ -1,0 +1,109 @@
+"""Changes that make a job fit. Each is planned before it is offered."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tuning_sdk.accelerators import Machine
+from tuning_sdk.errors import InvalidRequestError, NoMachineFitsError
+from tuning_sdk.planning.advice import TIGHT_SHARE, advise
+from tuning_sdk.planning.job import Job, Pinned
+from tuning_sdk.planning.selection import Market, Offer, Ranking, Wanted
+from tuning_sdk.units import usd
+
+_SHORTEST_CONTEXT = 256
+_USUAL_RANK = 16
+
+
+def nothing_fits(job: Job, market: Market, ranking: Ranking, cloud: Market) -> NoMachineFitsError:
+    """Explain a ranking with no offers. `cloud` is Vertex AI's market, for a job that is too large to run here."""
+    wanted, remedies = market.wanted, []
+    for change, offer in _job_remedies(job, market, share=1.0):
+        remedies.append(f"{change}{'' if market.local else _on(offer)}")
+    remedies += [f"{change}{_on(offer)}" for change, offer in _market_remedies(job, market, cloud)]
+    if market.local:
+        subject = f"The job can't run on {market.machines[0].label}."
+    else:
+        names = [wanted.accelerator or wanted.machine_type or wanted.accelerator_type or ""]
+        where = f" in {wanted.location}" if wanted.location else ""
+        subject = f"No {' '.join([*filter(None, names), 'machine'])}{where} fits."
+    if ranking.too_small:
+        machine, fit = min(ranking.too_small, key=lambda pair: pair[1].memory.required_bytes / _usable(pair[0]))
+        advice = advise(fit.memory.required_bytes, _usable(machine), fit.memory.parts, remedies)
+        nearest = "" if market.local else f" The nearest is {machine.label}."
+        return NoMachineFitsError(f"{subject}{nearest} {advice}")
+    machine, reason = max(ranking.rejected, key=lambda pair: market.local or not wanted.unavailable(pair[0]))
+    numbered = "".join(f"\n  {number}. {remedy}" for number, remedy in enumerate(remedies, 1))
+    return NoMachineFitsError(
+        f"{subject} {'The cause' if market.local else f'Of {machine.label}'}: {reason}.{numbered}"
+    )
+
+
+def more_room(job: Job, market: Market, chosen: Offer, offers: list[Offer]) -> list[str]:
+    """Return the changes that would make a tight fit a comfortable one."""
+    here = replace(market, machines=[chosen.machine], wanted=Wanted(strategy=market.wanted.strategy))
+    remedies = [f"{change} leaves room on the same machine." for change, _ in _job_remedies(job, here, TIGHT_SHARE)]
+    kind = chosen.machine.accelerator_type
+    if roomy := _cheapest([offer for offer in offers if offer.machine.accelerator_type == kind], TIGHT_SHARE):
+        remedies.append(f"{roomy.machine.label} has room, at about {usd(roomy.usd)}.")
+    return remedies
+
+
+def _on(offer: Offer) -> str:
+    return f" fits on {offer.machine.label}, at about {usd(offer.usd)}."
+
+
+def _usable(machine: Machine) -> int:
+    return machine.usable_bytes_per_device or 1
+
+
+def _cheapest(offers: list[Offer], share: float = 1.0) -> Offer | None:
+    roomy = (offer for offer in offers if offer.fit.memory.required_bytes <= share * _usable(offer.machine))
+    return min(roomy, key=lambda offer: (not offer.machine.bf16, offer.usd), default=None)
+
+
+def _job_remedies(job: Job, market: Market, share: float) -> Iterator[tuple[str, Offer]]:
+    ending = " fits." if market.local and share == 1 else ""
+    changes = {
+        f'method="{method}"': replace(job, method=method) for method in ("lora", "qlora") if method != job.method
+    }
+    if job.method != "full" and job.lora_rank > _USUAL_RANK:
+        changes[f"lora_rank={_USUAL_RANK}"] = replace(job, lora_rank=_USUAL_RANK)
+    if pinned := [name for name, value in job.pinned._asdict().items() if value is not None]:
+        changes[f"Leaving {' and '.join(pinned)} to the planner"] = replace(job, pinned=Pinned())
+    for change, changed in changes.items():
+        if offer := _cheapest(market.rank(changed).offers, share):
+            yield change + ending, offer
+    length = 1 << (job.workload.longest - 1).bit_length() >> 1
+    while length >= _SHORTEST_CONTEXT:
+        if offer := _cheapest(market.rank(replace(job, workload=job.workload.cut_to(length))).offers, share):
+            yield f'max_context_length={length} (with long_examples="cut" or "drop"){ending}', offer
+            break
+        length //= 2
+
+
+def _market_remedies(job: Job, market: Market, cloud: Market) -> Iterator[tuple[str, Offer]]:
+    wanted = market.wanted
+    if market.local:
+        if offer := _cheapest(cloud.rank(job).offers):
+            yield f'backend="vertex" with accelerator_type="{offer.machine.accelerator_type}"', offer
+        return
+    unnamed = Wanted(wanted.accelerator_type, location=wanted.location, strategy=wanted.strategy)
+    other = "GPU" if wanted.accelerator_type == "TPU" else "TPU"
+    changes = {
+        "Leaving the machine to the planner": unnamed,
+        "": replace(wanted, location=None),
+        **{f'strategy="{name}"': replace(wanted, strategy=name) for name in ("standard", "flex_start", "spot")},
+        f'accelerator_type="{other}"': replace(unnamed, accelerator_type=other) if wanted.accelerator_type else wanted,
+    }
+    for change, changed in changes.items():
+        try:
+            offer = None if changed == wanted else _cheapest(replace(market, wanted=changed).rank(job).offers)
+        except InvalidRequestError:
+            continue
+        if offer:
+            yield change or f'tuning_job_location="{_nearest(offer.machine.regions, wanted.location or "")}"', offer
+
+
+def _nearest(regions: tuple[str, ...], location: str) -> str:
+    """Prefer a region on the same continent, since data may have to stay there."""
+    return min(regions, key=lambda region: (region.split("-")[0] != location.split("-")[0], region != "us-central1"))

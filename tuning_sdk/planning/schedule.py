@@ -1,0 +1,70 @@
+"""The optimisation settings that a request leaves to the planner."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tuning_sdk.architectures import ModelShape
+from tuning_sdk.request import Method, TuningRequest
+
+if TYPE_CHECKING:
+    from tuning_sdk.datasets.examples import Examples
+
+ASSUMED_EXAMPLES = 1000
+_ENOUGH_STEPS = 500
+# With alpha fixed, the best learning rate hardly depends on the rank.
+_LORA_ALPHA = 32.0
+_FORWARD_SHARE = 0.4  # of a training step's time
+
+
+def default_learning_rate(shape: ModelShape, method: Method) -> float:
+    """Return a rate that falls with the model's width.
+
+    It is 1e-3 for LoRA at SmolLM2-135M's width, where that beat 2e-4 by far, and about the customary 2e-4 at an 8B
+    model's. Full tuning takes a tenth of it.
+    """
+    rate = 1e-3 * min(1.0, (576 / shape.hidden_size) ** 0.75) / (10 if method == "full" else 1)
+    return float(f"{rate:.2g}")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How long a job is. `timed_steps` also counts its evaluations, as the training steps that they equal."""
+
+    parameters: dict[str, Any]
+    timed_steps: float
+    notes: tuple[str, ...]
+
+
+def resolve_schedule(
+    request: TuningRequest, shape: ModelShape, examples: "Examples | None", evaluation: "Examples | None"
+) -> Schedule:
+    count = ASSUMED_EXAMPLES if examples is None else len(examples)
+    per_epoch, notes = math.ceil(count / request.batch_size), []
+    passes = request.epochs or min(3, max(1, round(_ENOUGH_STEPS / per_epoch)))
+    steps = request.train_steps or max(1, math.ceil(round(passes * per_epoch, 6)))
+    if examples is None:
+        many = "" if request.train_steps else f"{count:,} "
+        notes.append(
+            f"With no data, the plan is for {many}examples of {request.max_context_length:,} tokens, all trained."
+        )
+    if not (request.train_steps or request.epochs):
+        made = "1 pass" if passes == 1 else f"{passes} passes"
+        notes.append(
+            f"The job makes {made} over the data, in {steps:,} steps. Set epochs or train_steps to change that."
+        )
+    interval, timed = request.tuning_evaluation_spec.evaluation_interval or 0, float(steps)
+    if examples is not None and evaluation is not None:
+        one = _FORWARD_SHARE * per_epoch * evaluation.total_tokens / examples.total_tokens
+        # Three to ten evaluations, as many as take a fifth of the training time.
+        interval = interval or max(1, steps // 10, min(steps // 3, math.ceil(5 * one)))
+        timed += one * (1 + math.ceil(steps / interval))
+    options = request.options
+    parameters = {
+        "train_steps": steps,
+        "learning_rate": request.learning_rate or default_learning_rate(shape, request.method),
+        "warmup_steps": min(steps // 20, 100) if options.warmup_steps is None else options.warmup_steps,
+        "lora_alpha": options.lora_alpha or _LORA_ALPHA,
+        "evaluation_interval": interval,
+    }
+    return Schedule(parameters, timed, tuple(notes))

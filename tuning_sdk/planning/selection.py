@@ -1,0 +1,188 @@
+"""Which machines a request allows, which of them fit, and what each would cost."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from tuning_sdk.accelerators import AcceleratorType, Machine, Strategy, find_chips
+from tuning_sdk.errors import InvalidRequestError, did_you_mean
+from tuning_sdk.planning.job import Devices, Job
+from tuning_sdk.planning.layouts import Fit, engine_and_dtype, fastest_layout
+from tuning_sdk.planning.plan import Quote
+from tuning_sdk.planning.registry import Support
+from tuning_sdk.planning.speed import overhead_seconds
+from tuning_sdk.units import gib
+
+Quota = Mapping[str, int] | Literal["default"] | None
+
+# How far the real time may lie from the figure, as factors.
+_ESTIMATED_RANGE = (0.7, 1.7)
+_LOCAL_CPU_RANGE = (0.5, 3.0)
+_MEASURED_RANGE = (0.85, 1.25)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a request says of the machine. `None` allows any."""
+
+    accelerator_type: AcceleratorType | None = None
+    accelerator: str | None = None
+    accelerator_count: int | None = None
+    machine_type: str | None = None
+    tpu_topology: str | None = None
+    replica_count: int | None = None
+    location: str | None = None
+    strategy: Strategy = "standard"
+
+    def among(self, machines: Sequence[Machine]) -> list[Machine]:
+        """Return the machines that are as named, wherever and however they are offered."""
+        if self.machine_type and self.machine_type not in (types := {machine.machine_type for machine in machines}):
+            raise InvalidRequestError(
+                f'Unknown machine type "{self.machine_type}".{did_you_mean(self.machine_type, types)} '
+                "A machines file can add one."
+            )
+        chips = find_chips(self.accelerator, machines) if self.accelerator else None
+        chosen, named = list(machines), []
+        for name in (
+            "accelerator_type",
+            "machine_type",
+            "accelerator",
+            "tpu_topology",
+            "replica_count",
+            "accelerator_count",
+        ):
+            if not (value := getattr(self, name)):
+                continue
+            # A count alone may mean several machines' worth. With replica_count it is each machine's.
+            total = name == "accelerator_count" and not self.replica_count
+            key = "chip" if name == "accelerator" else "chips" if total else name
+            allowed = chips if chips and name == "accelerator" else (value,)
+            matching = [machine for machine in chosen if getattr(machine, key) in allowed]
+            if not matching:
+                offered = ", ".join(map(str, sorted({getattr(machine, key) for machine in chosen} - {""})[:16]))
+                context = f" with {' and '.join(named)}" if named else ""
+                raise InvalidRequestError(
+                    f"No machine{context} has {name}={value!r}." + (f" Offered: {offered}." if offered else "")
+                )
+            chosen = matching
+            named.append(f"{name}={value!r}")
+        return chosen
+
+    def unavailable(self, machine: Machine) -> str:
+        """Return why a catalog machine can't be rented as asked, if it can't."""
+        if machine.unusable:
+            return machine.unusable
+        if not (machine.usable_bytes_per_device and machine.tflops_per_device):
+            return "its memory and speed are not known"
+        if self.location and self.location not in machine.regions:
+            return f"it is not offered in {self.location}"
+        if self.strategy not in machine.prices:
+            return f'it has no price under strategy="{self.strategy}"'
+        return ""
+
+
+class Offer(NamedTuple):
+    """A machine that can run the job."""
+
+    machine: Machine
+    fit: Fit
+    step_seconds: float
+    overhead_seconds: float
+    seconds: float
+    usd: float
+    measured: bool
+
+
+@dataclass
+class Ranking:
+    offers: list[Offer] = field(default_factory=list)
+    too_small: list[tuple[Machine, Fit]] = field(default_factory=list)
+    rejected: list[tuple[Machine, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Market:
+    """The machines to choose from, and what turns a step's time on one into a price."""
+
+    machines: Sequence[Machine]
+    wanted: Wanted
+    timed_steps: float
+    support: Support
+    local: bool
+
+    def rank(self, job: Job) -> Ranking:
+        """Try the job on every machine that is as named."""
+        ranking = Ranking()
+        tried: dict[Devices, Fit | str] = {}
+        for machine in self.machines if self.local else self.wanted.among(self.machines):
+            if not self.local and (reason := self.wanted.unavailable(machine)):
+                ranking.rejected.append((machine, reason))
+                continue
+            devices = Devices.of(machine)
+            if devices not in tried:
+                tried[devices] = cannot_run(job, devices) or fastest_layout(job, devices)
+            if isinstance(fit := tried[devices], str):
+                ranking.rejected.append((machine, fit))
+            elif not fit.fits:
+                ranking.too_small.append((machine, fit))
+                needed = f"{gib(fit.memory.required_bytes)} per device needed, {gib(devices.usable_bytes)} usable"
+                ranking.rejected.append((machine, needed))
+            elif devices.kind and fit.memory.host_bytes > machine.host_ram_bytes:
+                needed = f"{gib(fit.memory.host_bytes)} of host memory needed, {gib(machine.host_ram_bytes)} there"
+                ranking.rejected.append((machine, needed))
+            elif devices.kind and machine.host_vcpus * machine.hosts < fit.layout.device_count and not self.local:
+                ranking.rejected.append((machine, "it has fewer vCPUs than devices"))
+            else:
+                ranking.offers.append(self._offer(job, machine, devices, fit))
+        return ranking
+
+    def _offer(self, job: Job, machine: Machine, devices: Devices, fit: Fit) -> Offer:
+        step, overhead = fit.step_seconds, overhead_seconds(job, devices, fit.layout.engine, self.local)
+        if measured := self.support.measured_speed(job, machine, fit.layout):
+            step, overhead = step * measured.step_factor, measured.overhead_seconds or overhead
+        seconds = overhead + step * self.timed_steps
+        usd = 0.0 if self.local else seconds / 3600 * machine.prices[self.wanted.strategy].usd_per_hour
+        return Offer(machine, fit, step, overhead, seconds, usd, measured is not None)
+
+    def quote(self, job: Job, offer: Offer) -> Quote:
+        low, high = _ESTIMATED_RANGE if offer.machine.accelerator_type else _LOCAL_CPU_RANGE
+        if offer.measured:
+            low, high = _MEASURED_RANGE
+        price = offer.machine.prices.get(self.wanted.strategy)
+        return Quote(
+            machine=offer.machine,
+            layout=offer.fit.layout,
+            memory=offer.fit.memory,
+            cost_usd=offer.usd,
+            cost_usd_range=(low * offer.usd, high * offer.usd),
+            duration_seconds=offer.seconds,
+            duration_seconds_range=(low * offer.seconds, high * offer.seconds),
+            overhead_seconds=offer.overhead_seconds,
+            tokens_per_second=job.workload.tokens / offer.step_seconds,
+            speed_is_measured=offer.measured,
+            usd_per_hour=price.usd_per_hour if price else 0.0,
+            prices_as_of=price.as_of if price else None,
+        )
+
+
+def cannot_run(job: Job, devices: Devices) -> str:
+    """Return why the trainer can't run the job on these devices at any size, if it can't."""
+    shape, pinned = job.shape, job.pinned
+    engine, dtype = engine_and_dtype(job, devices)
+    if devices.kind and (engine == "jax") != (devices.kind == "TPU"):
+        return f'engine="{engine}" does not run on a {devices.kind}'
+    if devices.kind and pinned.device_count not in (None, devices.number):
+        return f"it has {devices.number} devices, and device_count is {pinned.device_count}"
+    if devices.kind and dtype == "bfloat16" and not devices.bf16:
+        return "it has no bfloat16"
+    if engine == "torch":
+        return ""
+    if job.method == "qlora":
+        return "QLoRA's 4-bit kernels do not run on a TPU"
+    if not shape.family.on_tpu:
+        return f"the TPU engine does not run {shape.model_type} models"
+    if shape.rope_type in ("dynamic", "longrope"):
+        return f"the TPU engine does not run {shape.rope_type} position scaling"
+    if dtype == "float16":
+        return "the TPU engine does not run float16"
+    return ""

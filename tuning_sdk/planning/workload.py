@@ -1,0 +1,89 @@
+"""What a typical step has to compute, measured on a sample of the data's real steps."""
+
+import statistics
+from typing import TYPE_CHECKING, Self
+
+from tuning_sdk.validation import Frozen
+
+if TYPE_CHECKING:
+    from tuning_sdk.datasets.examples import Examples
+
+_SAMPLED_STEPS = 32
+_SAMPLED_EXAMPLES = 1024
+_measured: dict[tuple[str, int, bool], "Workload"] = {}
+
+
+class Workload(Frozen):
+    """Means over steps, but for `longest` and `most_tokens`."""
+
+    sequences: float
+    tokens: float  # of the step's examples
+    computed_tokens: float  # with each shared prefix once
+    label_tokens: float
+    shared_prefix: float = 0.0  # tokens that a sequence has in common with its neighbour
+    span: float  # tokens that a computed token attends to
+    step_longest: float  # the step's longest sequence
+    spread: float = 0.0  # the standard deviation of computed_tokens, as a share of it
+    longest: int  # in all the data
+    most_tokens: int  # no step has more
+
+    @classmethod
+    def uniform(cls, length: int, batch_size: int) -> Self:
+        """Return the workload of examples that all have `length` tokens, share none and are trained on all."""
+        tokens = length * batch_size
+        return cls(
+            sequences=batch_size,
+            tokens=tokens,
+            computed_tokens=tokens,
+            label_tokens=tokens,
+            span=length / 2,
+            step_longest=length,
+            longest=length,
+            most_tokens=tokens,
+        )
+
+    def cut_to(self, length: int) -> Self:
+        """Return a bound on the workload if no sequence were longer than `length`."""
+        limits = dict(Workload.uniform(length, round(self.sequences))) | {"spread": self.spread}
+        limits["shared_prefix"] = length - 1
+        return type(self)(**{name: min(value, limits[name]) for name, value in self})
+
+
+def measure_workload(examples: "Examples", batch_size: int, shuffle: bool) -> Workload:
+    """Pack a sample of steps as the trainer would. The seed is left out, so that it never changes the machine."""
+    key = (examples.fingerprint, batch_size, shuffle)
+    if key not in _measured:
+        _measured[key] = _measure(examples, batch_size, shuffle)
+    return _measured[key]
+
+
+def _measure(examples: "Examples", batch_size: int, shuffle: bool) -> Workload:
+    import numpy as np
+
+    from tuning_sdk.datasets import order, packing
+
+    steps = order.steps_per_epoch(len(examples), batch_size)
+    count = max(1, min(steps, _SAMPLED_STEPS, _SAMPLED_EXAMPLES // batch_size))
+    sampled = []
+    for step in range(count):
+        indices = order.step_examples(
+            len(examples), 1 + step * steps // count, batch_size=batch_size, seed=0, shuffle=shuffle
+        )
+        sequences = [sequence for index in indices for sequence in examples[index]]
+        tree, lengths = packing.PrefixTree.of(sequences), [len(sequence.ids) for sequence in sequences]
+        attended = int(tree.positions.sum()) + len(tree)
+        sampled.append((len(sequences), sum(lengths), len(tree), len(tree.labels), attended, max(lengths)))
+    in_step, tokens, computed, labels, span_sum, step_longest = map(statistics.fmean, zip(*sampled, strict=True))
+    scale = examples.total_tokens / steps / tokens  # corrects the sample's luck
+    return Workload(
+        sequences=in_step,
+        tokens=tokens * scale,
+        computed_tokens=max(computed * scale, 1),
+        label_tokens=labels * scale,
+        shared_prefix=max(tokens - in_step - computed, 0) / max(in_step - 1, 1),
+        span=span_sum / max(computed, 1),
+        step_longest=step_longest,
+        spread=statistics.pstdev(row[2] for row in sampled) / max(computed, 1),
+        longest=examples.longest,
+        most_tokens=int(np.sort(examples.example_tokens)[-batch_size:].sum()),
+    )
