@@ -1,0 +1,153 @@
+"""The JAX engine: what the training loop calls on a TPU."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import AbstractMesh, Mesh
+
+from tuning_sdk.datasets.examples import TokenSequence
+from tuning_sdk.datasets.packing import label_count
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.pipeline.records import Measurements
+from tuning_sdk.training import host_memory
+from tuning_sdk.training.adapter import attach_adapter, is_adapter, starting_weight
+from tuning_sdk.training.engine import FIRST_MOMENT, SECOND_MOMENT, StepResult
+from tuning_sdk.training.jax.devices import connect
+from tuning_sdk.training.jax.fitting import Fit, first_fit, layouts_to_try
+from tuning_sdk.training.jax.programs import Programs
+from tuning_sdk.training.jax.rows import Row, rounds_of
+from tuning_sdk.training.jax.shards import Arrays, Shards, zeros
+from tuning_sdk.training.jax.translation import TranslatedModel
+from tuning_sdk.training.layout import Layout
+from tuning_sdk.training.model import empty_model, model_files, stored_weights
+
+
+def programs_for(
+    config: dict[str, Any], parameters: PipelineParameters, mesh: Mesh | AbstractMesh, *, interpret: bool
+) -> Programs:
+    """Prepare a job's programs from the model's config alone."""
+    model = empty_model(config, getattr(torch, parameters.dtype))
+    if parameters.method != "full":
+        attach_adapter(model, parameters)
+    translated = TranslatedModel(model)
+    shards = Shards(translated.stacks, mesh, split=parameters.sharding == "shard", dtype=parameters.dtype)
+    return Programs(translated, shards, interpret=interpret)
+
+
+class JaxEngine:
+    """One process drives all of its host's devices. `rehearse` fixes the shapes, and must come before any step."""
+
+    _fit: Fit
+
+    def __init__(self, parameters: PipelineParameters, mesh: Mesh | None = None) -> None:
+        """With no `mesh`, the engine starts JAX on the devices that the parameters name."""
+        self._parameters = parameters
+        mesh = mesh or connect(parameters)
+        self._devices = mesh.local_devices
+        self._on_tpu = self._devices[0].platform == "tpu"
+        files = model_files(parameters)
+        self._programs = programs_for(files.config, parameters, mesh, interpret=not self._on_tpu)
+        self._shards = self._programs.shards
+        self._frozen, self._gradients, *state = zeros((self._shards.frozen, *[self._shards.trained] * 4))
+        self._state: dict[str, Arrays] = dict(zip(("", FIRST_MOMENT, SECOND_MOMENT), state, strict=True))
+        self._load(stored_weights(files))
+        self._shrunk = False
+
+    @property
+    def is_leader(self) -> bool:
+        return jax.process_index() == 0
+
+    def rehearse(self, longest: TokenSequence) -> None:
+        # Every round has the same shapes, so what compiles and fits once does so to the end.
+        layers = self._programs.model.config.num_hidden_layers
+        layouts = list(layouts_to_try(Layout.planned(self._parameters), longest=len(longest.ids) - 1, layers=layers))
+        moments = jax.tree.leaves([self._state[FIRST_MOMENT], self._state[SECOND_MOMENT]])
+        self._fit = first_fit(
+            layouts,
+            lambda layout: self._programs.accumulate(layout).lower().compile(),
+            other_bytes=sum(array.addressable_data(0).on_device_size_in_bytes() for array in moments),
+            limit_bytes=(self._devices[0].memory_stats() or {}).get("bytes_limit"),
+        )
+        self._shrunk = self._fit.layout != layouts[0]
+        self._update = self._programs.update(self._parameters).lower().compile()
+
+    def train_step(self, sequences: Sequence[TokenSequence], step: int, learning_rate: float) -> StepResult:
+        rounds, tokens = self._rounds(sequences, 1 / label_count(sequences), step)
+        losses = []
+        for rows in rounds:
+            self._gradients, loss = self._fit.program(self._gradients, self._state[""], self._frozen, rows)
+            losses.append(loss)
+        scalars = np.int32(step), np.float32(learning_rate)
+        (self._gradients, *state), norm = self._update(self._gradients, *self._state.values(), *scalars)
+        self._state = dict(zip(self._state, state, strict=True))
+        return StepResult(math.fsum(map(float, losses)), float(norm), tokens)
+
+    def evaluate(self, sequences: Sequence[TokenSequence]) -> float:
+        rounds, _ = self._rounds(sequences, 1.0, step=0)
+        losses = [self._score(self._state[""], self._frozen, rows) for rows in rounds]
+        return math.fsum(map(float, losses))
+
+    def agree(self, value: int) -> int:
+        return value if jax.process_count() == 1 else int(process_allgather(np.int32(value)).max())
+
+    def state(self, *, optimizer: bool) -> Iterator[tuple[str, torch.Tensor]]:
+        for prefix, name in self._stored_names(optimizer):
+            yield prefix + name, self._shards.read(self._state[prefix], name)
+
+    def restore(self, tensors: Mapping[str, torch.Tensor], *, optimizer: bool) -> None:
+        for prefix, name in self._stored_names(optimizer):
+            self._shards.write(self._state[prefix], name, tensors[prefix + name])
+
+    def measure(self) -> Measurements:
+        in_use = [(device.memory_stats() or {}).get("peak_bytes_in_use", 0) for device in self._devices]
+        return Measurements(
+            device_name=self._devices[0].device_kind,
+            # The runtime's own count leaves out what a program reserves for its temporaries.
+            peak_bytes=max(self._fit.required_bytes, *in_use),
+            required_bytes=None if self._on_tpu else host_memory.peak_resident_bytes(),
+            estimate_missed=self._shrunk,
+            **self._fit.layout.model_dump(),
+        )
+
+    def close(self) -> None:
+        """Leave the slice in step with its other hosts, which abort if the coordinator vanishes first."""
+        jax.distributed.shutdown()
+
+    @cached_property
+    def _score(self) -> jax.stages.Compiled:
+        return self._programs.score(self._fit.layout.micro_batch_tokens).lower().compile()
+
+    def _load(self, stored: Mapping[str, torch.Tensor]) -> None:
+        for name, place in self._shards.places.items():
+            arrays = self._state[""] if place.stack.trained else self._frozen
+            if is_adapter(name):
+                tensor = starting_weight(name, torch.Size(place.stack.dims), self._parameters.seed)
+            else:
+                tensor = stored[name]
+            self._shards.write(arrays, name, tensor)
+            host_memory.discard(tensor)
+
+    def _stored_names(self, optimizer: bool) -> list[tuple[str, str]]:
+        prefixes = list(self._state) if optimizer else [""]
+        trained = [name for name, place in self._shards.places.items() if place.stack.trained]
+        return [(prefix, name) for name in trained for prefix in prefixes]
+
+    def _rounds(self, sequences: Sequence[TokenSequence], label_weight: float, step: int) -> tuple[Iterator[Row], int]:
+        rounds, tokens = rounds_of(
+            sequences,
+            self._fit.layout.micro_batch_tokens,
+            self._shards.mesh.size,
+            label_weight=label_weight,
+            seed=(self._parameters.seed, step),
+        )
+        sharding = self._programs.by_device
+        return (
+            Row(*(jax.make_array_from_callback(field.shape, sharding, field.__getitem__) for field in rows))
+            for rows in rounds
+        ), tokens

@@ -1,0 +1,71 @@
+"""Compiling before training, to learn from the compiler whether the planned layout fits the device."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+
+from tuning_sdk.errors import OutOfMemoryError
+from tuning_sdk.planning.tpu_memory import row_tokens
+from tuning_sdk.training.layout import Layout
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Fit:
+    layout: Layout
+    program: jax.stages.Compiled
+    required_bytes: int  # on each device, as the compiler counts
+
+
+def layouts_to_try(planned: Layout, *, longest: int, layers: int) -> Iterator[Layout]:
+    """Yield the plan's layout as the engine runs it, then ever smaller ones. All layers are recomputed, or none."""
+    shortest = row_tokens(longest)
+    first = max(row_tokens(planned.micro_batch_tokens), shortest)
+    for recomputed in (layers,) if planned.recomputed_layers else (0, layers):
+        row = first
+        while row > shortest:
+            yield Layout(micro_batch_tokens=row, recomputed_layers=recomputed)
+            row = max(row_tokens(row // 2), shortest)
+        yield Layout(micro_batch_tokens=shortest, recomputed_layers=recomputed)
+
+
+def first_fit(
+    layouts: Sequence[Layout],
+    compile_program: Callable[[Layout], jax.stages.Compiled],
+    *,
+    other_bytes: int,
+    limit_bytes: int | None,
+) -> Fit:
+    """Compile layouts until one fits. `other_bytes` stay on the device without being the program's arguments."""
+    for layout in layouts:
+        try:
+            program = compile_program(layout)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            shortfall = str(error).splitlines()[0]
+        else:
+            required = other_bytes + _program_bytes(program)
+            if limit_bytes is None or required <= limit_bytes:
+                return Fit(layout, program, required)
+            shortfall = f"{required / 2**30:.2f} GiB needed, {limit_bytes / 2**30:.2f} usable"
+        logger.warning(
+            "Rows of %d tokens with %d layers recomputed don't fit: %s.",
+            layout.micro_batch_tokens,
+            layout.recomputed_layers,
+            shortfall,
+        )
+    raise OutOfMemoryError(
+        f"One row of {layout.micro_batch_tokens:,} tokens does not fit a device, even with every layer recomputed: "
+        f"{shortfall}. Use more chips, chips with more memory, or a lower max_context_length."
+    )
+
+
+def _program_bytes(program: jax.stages.Compiled) -> int:
+    sizes = program.memory_analysis()
+    assert sizes is not None
+    new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return sizes.argument_size_in_bytes + new_outputs + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes

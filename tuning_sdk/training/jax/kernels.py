@@ -1,0 +1,102 @@
+"""Attention and experts with fixed shapes, registered as implementations that transformers' layers can call."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+import transformers
+from jax.ad_checkpoint import checkpoint_name
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from torchax.interop import call_jax, call_torch
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from tuning_sdk.errors import ModelError
+from tuning_sdk.planning.tpu_memory import block_tokens, shares_prefixes
+
+ATTENTION = "tuning_sdk_splash"
+EXPERTS = "tuning_sdk_ragged_dot"
+# The name of the values that are dear to recompute, which a layer keeps unless the plan says to recompute it.
+PRODUCT = "product"
+
+Kernel = Callable[..., Any]
+
+
+def attention_kernels(
+    positions: jax.Array, subtree_end: jax.Array, windows: Iterable[int | None], *, cap: float | None, interpret: bool
+) -> dict[int | None, Kernel]:
+    """Return, for each sliding window, attention over one row. Built once, they serve all the layers."""
+    length = len(positions)
+    block = block_tokens(length)
+    make = partial(
+        splash.make_splash_mha_single_device,
+        block_sizes=splash.BlockSizes(block, block, block, block, block, block, block, block),
+        attn_logits_soft_cap=cap,
+        residual_checkpoint_name=PRODUCT,
+        interpret=interpret,
+    )
+
+    # The kernel applies a mask with one head to all heads, and skips the blocks that it leaves empty.
+    def over_tree(window: int | None) -> Kernel:
+        query, key = jnp.arange(length)[:, None], jnp.arange(length)
+        visible = (key <= query) & (query < subtree_end)
+        if window:
+            visible &= positions[:, None] - positions < window
+        kernel = make(visible[None])
+        # This flag only picks the kernel's name in profiles, but JAX branches on it, which fails once it is traced.
+        kernel.fwd_mask_info = kernel.fwd_mask_info._replace(is_dynamic_mask=None)
+        return kernel
+
+    def over_packed(window: int | None) -> Kernel:
+        shape = (length, length)
+        mask = splash.LocalMask(shape, (window - 1, 0), 0) if window else splash.CausalMask(shape)
+        # Without shared prefixes, two tokens are of one sequence just when their subtrees end together.
+        return partial(make(splash.MultiHeadMask([mask])), segment_ids=splash.SegmentIds(subtree_end, subtree_end))
+
+    return {window: (over_tree if shares_prefixes(length) else over_packed)(window) for window in windows}
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    kernels: Mapping[int | None, Kernel],
+    *,
+    scaling: float,
+    sliding_window: int | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """`kernels` arrives in the place of the attention mask."""
+    # The kernels already hold the cap and the positions. Ignoring any other setting would train another model.
+    known = ("softcap", "position_ids")
+    unknown = [name for name, given in others.items() if name not in known and (torch.is_tensor(given) or given)]
+    if not getattr(module, "is_causal", True):
+        unknown.append("bidirectional attention")
+    if unknown:
+        raise ModelError(f"Attention on a TPU can't apply this model's {', '.join(unknown)}. Tune it on a GPU.")
+
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        return kernels[sliding_window](query[0] * scaling, key[0], value[0]).swapaxes(0, 1)[None]
+
+    return call_jax(attend, query, key, value), None
+
+
+def _experts(experts: Any, hidden: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+    """Sort the tokens by expert, so that one ragged product serves all of them whatever the routing."""
+
+    def route(hidden: jax.Array, chosen: jax.Array, shares: jax.Array, gate_up: jax.Array, down: jax.Array) -> Any:
+        by_expert = jnp.argsort(chosen.ravel())
+        counts = jnp.bincount(chosen.ravel(), length=len(gate_up))
+        inner = checkpoint_name(jax.lax.ragged_dot(hidden[by_expert // chosen.shape[1]], gate_up.mT, counts), PRODUCT)
+        outer = checkpoint_name(jax.lax.ragged_dot(call_torch(experts._apply_gate, inner), down.mT, counts), PRODUCT)
+        by_token = outer[jnp.argsort(by_expert)].reshape(*chosen.shape, -1)
+        return (by_token * shares[..., None]).sum(1).astype(hidden.dtype)
+
+    return call_jax(route, hidden, chosen, shares, experts.gate_up_proj, experts.down_proj)
+
+
+transformers.AttentionInterface.register(ATTENTION, _attention)
+ALL_EXPERTS_FUNCTIONS.register(EXPERTS, _experts)

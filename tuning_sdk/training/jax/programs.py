@@ -1,0 +1,168 @@
+"""The three programs of a job: add a round's gradients, update the weights, and score a round.
+
+The first and last are written for one device, with each exchange between devices spelled out, so that the compiler
+has no choice of sharding to get wrong.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.planning.tpu_memory import block_tokens
+from tuning_sdk.training.engine import ADAM_BETAS, ADAM_EPSILON, CLIP_EPSILON
+from tuning_sdk.training.jax.devices import AXIS
+from tuning_sdk.training.jax.kernels import PRODUCT, attention_kernels
+from tuning_sdk.training.jax.rows import Row, empty_round
+from tuning_sdk.training.jax.shards import Arrays, Shards
+from tuning_sdk.training.jax.translation import Run, TranslatedModel
+from tuning_sdk.training.layout import Layout
+
+
+class Programs:
+    """Traces the programs on abstract arrays. They can then be compiled here, or lowered for a chip that is not."""
+
+    def __init__(self, model: TranslatedModel, shards: Shards, *, interpret: bool) -> None:
+        self.model, self.shards = model, shards
+        self._interpret = interpret  # runs the TPU's attention kernel as plain JAX
+        self.by_device = NamedSharding(shards.mesh, PartitionSpec(AXIS))
+        self._everywhere = NamedSharding(shards.mesh, PartitionSpec())
+
+    def accumulate(self, layout: Layout) -> jax.stages.Traced:
+        """(gradients, trained, frozen, round) -> (gradients with the round's added, its weighted loss)."""
+        trained, frozen = self.shards.trained, self.shards.frozen
+        arguments = (trained, trained, frozen, self._round(layout.micro_batch_tokens))
+        recompute = layout.recomputed_layers > 0
+        program = self._on_each_device(
+            partial(self._accumulate, recompute), arguments, (_specs(trained), PartitionSpec())
+        )
+        return jax.jit(program, donate_argnums=0).trace(*arguments)
+
+    def score(self, length: int) -> jax.stages.Traced:
+        """(trained, frozen, round) -> its weighted loss."""
+        arguments = (self.shards.trained, self.shards.frozen, self._round(length))
+        return jax.jit(self._on_each_device(self._score, arguments, PartitionSpec())).trace(*arguments)
+
+    def update(self, parameters: PipelineParameters) -> jax.stages.Traced:
+        """(gradients, trained, first moments, second moments, step, rate) -> (the first four anew, the norm)."""
+
+        def update(gradients: Arrays, trained: Arrays, first: Arrays, second: Arrays, step: Any, rate: Any) -> Any:
+            norm = optax.tree.norm(gradients)
+            clipped = optax.tree.scale(jnp.minimum(1.0, parameters.max_grad_norm / (norm + CLIP_EPSILON)), gradients)
+            adam = optax.scale_by_adam(*ADAM_BETAS, ADAM_EPSILON)
+            direction, moments = adam.update(clipped, optax.ScaleByAdamState(step - 1, first, second))
+            decayed = optax.tree.add_scale(direction, parameters.weight_decay, trained)
+            moved = optax.tree.add_scale(trained, -rate, decayed)
+            return (optax.tree.zeros_like(gradients), moved, moments.mu, moments.nu), norm
+
+        state = (self.shards.trained,) * 4
+        scalars = (jax.ShapeDtypeStruct((), dtype, sharding=self._everywhere) for dtype in (jnp.int32, jnp.float32))
+        results = (jax.tree.map(lambda leaf: leaf.sharding, state), self._everywhere)
+        return jax.jit(update, donate_argnums=(0, 1, 2, 3), out_shardings=results).trace(*state, *scalars)
+
+    def _round(self, length: int) -> Row:
+        fields = empty_round(length, self.shards.mesh.size)
+        return Row(*(jax.ShapeDtypeStruct(field.shape, field.dtype, sharding=self.by_device) for field in fields))
+
+    def _on_each_device(self, function: Callable[..., Any], arguments: Any, results: Any) -> Callable[..., Any]:
+        mesh = self.shards.mesh
+        return jax.shard_map(function, mesh=mesh, in_specs=_specs(arguments), out_specs=results, check_vma=False)
+
+    def _accumulate(self, recompute: bool, gradients: Arrays, trained: Arrays, frozen: Arrays, rows: Row) -> Any:
+        row = Row(*(field[0] for field in rows))
+        key = jax.random.key(row.seed)
+        hidden, pull_back = jax.vjp(lambda own: self._hidden(frozen | own, row, key, recompute), trained)
+        exit_weights = self._gather_single(frozen | trained, self.model.exit_names)
+        learning = {name: weight for name, weight in exit_weights.items() if name in trained}
+
+        # Each chunk's gradients are taken at once, so that its logits are neither kept nor made twice.
+        def add_chunk(index: jax.Array, sums: Any) -> Any:
+            scored, loss_of = self._chunk(row, index)
+            loss, (to_states, to_weights) = jax.value_and_grad(
+                lambda states, own: loss_of(exit_weights | own, states), argnums=(0, 1)
+            )(hidden[scored], learning)
+            return (
+                sums[0] + loss,
+                sums[1].at[scored].add(to_states.astype(jnp.float32)),
+                optax.tree.add(sums[2], to_weights),
+            )
+
+        nothing = optax.tree.zeros_like((jnp.zeros(()), hidden, learning), jnp.float32)
+        loss, to_hidden, to_exit = jax.lax.fori_loop(0, _chunk_count(row), add_chunk, nothing)
+        from_exit = {name: gradients[name] + part[None] for name, part in self.shards.scatter(to_exit).items()}
+        # Through references each layer adds to the sums in place. Returned gradients would be a second whole set.
+        sums = jax.tree.map(jax.new_ref, gradients | from_exit)
+        pull_back.with_refs(sums)(to_hidden.astype(hidden.dtype))
+        return {name: jax.freeze(total) for name, total in sums.items()}, jax.lax.psum(loss, AXIS)
+
+    def _score(self, trained: Arrays, frozen: Arrays, rows: Row) -> jax.Array:
+        row = Row(*(field[0] for field in rows))
+        hidden = self._hidden(frozen | trained, row, dropout_key=None, recompute=True)
+        exit_weights = self._gather_single(frozen | trained, self.model.exit_names)
+
+        def add_chunk(index: jax.Array, total: jax.Array) -> jax.Array:
+            scored, loss_of = self._chunk(row, index)
+            return total + loss_of(exit_weights, hidden[scored])
+
+        return jax.lax.psum(jax.lax.fori_loop(0, _chunk_count(row), add_chunk, jnp.zeros(())), AXIS)
+
+    def _hidden(self, parts: Arrays, row: Row, dropout_key: jax.Array | None, recompute: bool) -> jax.Array:
+        """Return the last layer's output for each token of the row."""
+        model, config = self.model, self.model.config
+        hidden, inputs = model.enter(self._gather_single(parts, model.entry_names), row.tokens, row.positions)
+        kernels = attention_kernels(
+            row.positions,
+            row.subtree_end,
+            (None, getattr(config, "sliding_window", None)),
+            cap=getattr(config, "attn_logit_softcapping", None),
+            interpret=self._interpret,
+        )
+        # Gathered weights are never kept: the backward pass gathers each layer again.
+        kept = jax.checkpoint_policies.save_only_these_names(*([] if recompute else [PRODUCT]))
+
+        def layer(index: int, hidden: jax.Array, own: Arrays, repeat: jax.Array) -> jax.Array:
+            key = None if dropout_key is None else jax.random.fold_in(dropout_key, repeat * len(inputs) + index)
+            return model.layer(index, self.shards.gather(own), hidden, inputs[index], kernels, key)
+
+        def pattern(run: Run, hidden: jax.Array, scanned: tuple[dict[int, Arrays], jax.Array]) -> Any:
+            for index, own in scanned[0].items():
+                # The compiler inlines a scan of one turn, and could then merge the recomputation with the original.
+                checkpointed = jax.checkpoint(partial(layer, index), policy=kept, prevent_cse=run.repeats == 1)
+                hidden = checkpointed(hidden, own, scanned[1])
+            return hidden, None
+
+        for run in model.runs:
+            stacks = {index: {name: parts[name] for name in model.layer_names[index]} for index in run.pattern}
+            hidden, _ = jax.lax.scan(partial(pattern, run), hidden, (stacks, jnp.arange(run.repeats)))
+        return hidden[0]
+
+    def _chunk(self, row: Row, index: jax.Array) -> tuple[jax.Array, Callable[[Arrays, jax.Array], jax.Array]]:
+        """Return the tokens that predict a chunk of the labels, and the loss as a function of their hidden states."""
+        size = block_tokens(len(row.tokens))
+        scored, labels = (jax.lax.dynamic_slice_in_dim(field, index * size, size) for field in (row.scored, row.labels))
+        is_label = index * size + jnp.arange(size) < row.label_count
+
+        def loss_of(weights: Arrays, states: jax.Array) -> jax.Array:
+            logits = self.model.logits(weights, states).astype(jnp.float32)
+            return (
+                optax.softmax_cross_entropy_with_integer_labels(logits, labels).sum(where=is_label) * row.label_weight
+            )
+
+        return scored, loss_of
+
+    def _gather_single(self, parts: Arrays, names: list[str]) -> Arrays:
+        return self.shards.gather({name: parts[name][0] for name in names})
+
+
+def _chunk_count(row: Row) -> jax.Array:
+    """Count the chunks that hold labels. Devices may differ in this, so a chunk must exchange nothing."""
+    return -(-row.label_count // block_tokens(len(row.tokens)))
+
+
+def _specs(abstract: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding.spec, abstract)
