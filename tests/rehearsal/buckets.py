@@ -1,6 +1,7 @@
 """Cloud Storage, from gcp-storage-emulator, made to serve many clients at once and to refuse on request."""
 
 import functools
+import logging
 import threading
 import time
 
@@ -9,6 +10,8 @@ from gcp_storage_emulator.server import RequestHandler
 from gcp_storage_emulator.storage import Storage
 
 from tests.rehearsal.server import Listener
+
+logging.getLogger("gcp_storage_emulator").setLevel(logging.CRITICAL)  # it reports each missing file as an error
 
 
 class Buckets:

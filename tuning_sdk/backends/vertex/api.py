@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import google.auth
 import requests
-from google.auth.credentials import AnonymousCredentials, Credentials
+from google.auth.credentials import AnonymousCredentials, Credentials, with_scopes_if_required
 from google.auth.exceptions import GoogleAuthError, TransportError
 from google.auth.transport.requests import AuthorizedSession
 
 from tuning_sdk.backends.vertex.failures import ApiError, refusal
-from tuning_sdk.errors import CloudError, WaitTimeoutError
+from tuning_sdk.errors import CloudError, TuningError, WaitTimeoutError
 
 logger = logging.getLogger(__name__)
 Json = dict[str, Any]
@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 PATIENCE_SECONDS = 45.0
 REQUEST_SECONDS = 30.0
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 _FIRST_PAUSE_SECONDS = 0.1
 _LONGEST_PAUSE_SECONDS = 15.0
 
@@ -65,6 +66,14 @@ def retrying(call: Callable[[], T], patience_seconds: float | None = None) -> T:
             time.sleep(pause)
 
 
+def unanswered(error: Exception, name: str) -> TuningError:
+    """Return the error for a call that got no reply. Fetching a token can fail for a moment, like any other call."""
+    passing = getattr(error, "retryable", False) or isinstance(error.__cause__, TransportError)
+    if passing or isinstance(error, requests.RequestException | TransportError):
+        return ApiError(f"No reply from Google Cloud for {name}: {error}")
+    return refusal(401, str(error), name)
+
+
 def location_of(name: str) -> str:
     """Return the region in a resource name such as `projects/P/locations/L/models/M`."""
     return name.split("/")[3]
@@ -73,7 +82,7 @@ def location_of(name: str) -> str:
 @cache
 def _default_credentials() -> Credentials:
     try:
-        return google.auth.default(scopes=["https://www.googleapis.com/auth/cloud-platform"])[0]
+        return google.auth.default(scopes=_SCOPES)[0]
     except GoogleAuthError as error:
         raise CloudError(
             "Found no Google Cloud credentials. Run `gcloud auth application-default login`, "
@@ -91,9 +100,7 @@ class CloudApi:
     @cached_property
     def credentials(self) -> Credentials:
         if self._credentials:
-            return google.auth.credentials.with_scopes_if_required(
-                self._credentials, ["https://www.googleapis.com/auth/cloud-platform"]
-            )
+            return with_scopes_if_required(self._credentials, _SCOPES)
         if self.endpoint and self.endpoint.startswith("http://"):
             return AnonymousCredentials()  # the user's own token is never sent in the clear
         return _default_credentials()
@@ -125,10 +132,8 @@ class CloudApi:
         url = self.url(name, service)
         try:
             reply = self._session.request(method, url, params=query, json=body, timeout=timeout_seconds)
-        except (requests.RequestException, TransportError) as error:
-            raise ApiError(f"No reply from {url}: {error}") from error
-        except GoogleAuthError as error:
-            raise refusal(401, str(error), name) from error
+        except (requests.RequestException, GoogleAuthError) as error:
+            raise unanswered(error, name) from error
         try:
             content = reply.json() if reply.content else {}
         except ValueError:

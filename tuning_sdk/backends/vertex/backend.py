@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import get_args
 
@@ -74,7 +75,7 @@ class VertexBackend:
             access.result()
 
     def stage(self, parameters: PipelineParameters, model: ModelFiles) -> PipelineParameters:
-        # The Model Registry can be listed only one region at a time, so the bucket remembers which ones have our models.
+        # The Model Registry can be listed one region at a time, so the bucket remembers which have our models.
         marker = self.root / "registries" / (parameters.tuned_model_location or parameters.location)
         with ThreadPoolExecutor(2) as pool:
             code = pool.submit(staging.stage_code, self.root)
@@ -99,6 +100,8 @@ class VertexBackend:
         if ledger.unsettled and not all(job.ended for job in CustomJobs(self.api, record.parameters).cancel_live()):
             return RunStatus(alive=True)
         error = ledger.error if ledger.run == record.run else None
+        if error and ledger.trained:
+            _warn_unregistered(record.id, error.message)
         if error is None and seen is None:
             error = ErrorRecord.of(JobFailedError(f"Vertex AI has no pipeline {pipeline.id}. resume() submits it."))
         elif error is None and seen and seen.state == "FAILED":
@@ -142,3 +145,8 @@ class VertexBackend:
 
     def _pipeline(self, record: JobRecord) -> PipelineJob:
         return PipelineJob(self.api, self._settings.api_transport, record)
+
+
+@cache  # once for each job, however often it is looked at
+def _warn_unregistered(job_id: str, reason: str) -> None:
+    logger.warning("The model of job %s is not in the Model Registry; open it by the job's id. %s", job_id, reason)

@@ -74,10 +74,11 @@ class Launcher:
 
     def run(self) -> None:
         """Run the job to its end. However it ends, no CustomJob is left alive and the ledger has the reason."""
-        self._ledger.run, self._ledger.error = self._record.run, None
+        self._ledger.run, self._ledger.error, self._ledger.trained = self._record.run, None, False
         self._publish_resources()
         try:
             self._train()
+            self._ledger.trained = True
             self._ledger.model_name = registry.register(self._api, self._parameters, self._record.base_model)
         except BaseException as error:
             if isinstance(error, _Terminated):

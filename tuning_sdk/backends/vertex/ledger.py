@@ -52,6 +52,7 @@ class Ledger(BaseModel):
     attempts: list[Attempt] = []
     error: ErrorRecord | None = None
     model_name: str | None = None  # in the Model Registry
+    trained: bool = False  # so an error is the registration's
 
     @classmethod
     def read(cls, folder: JobFolder) -> "Ledger":

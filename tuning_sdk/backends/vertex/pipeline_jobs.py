@@ -2,23 +2,21 @@
 
 import contextlib
 import importlib
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import requests
-from google.auth.exceptions import GoogleAuthError, TransportError
+from google.auth.exceptions import GoogleAuthError
 
 from tuning_sdk.backends.vertex import job_spec, labels
-from tuning_sdk.backends.vertex.api import REQUEST_SECONDS, CloudApi, Json, retrying
+from tuning_sdk.backends.vertex.api import REQUEST_SECONDS, CloudApi, Json, retrying, unanswered
 from tuning_sdk.backends.vertex.failures import ApiError, refusal
 from tuning_sdk.errors import InvalidSpecError
 from tuning_sdk.pipeline.records import JobRecord
-
-if TYPE_CHECKING:
-    from google.cloud.aiplatform_v1 import PipelineServiceClient
 
 T = TypeVar("T")
 OBSERVING_PATIENCE_SECONDS = 600.0
@@ -64,7 +62,7 @@ class PipelineJob:
         self.id = record.id if record.run == 1 else f"{record.id}-run-{record.run}"
         self.name = f"{self._parent}/pipelineJobs/{self.id}"
         host = api.url(self.name).partition("/v1/")[0]
-        self._client: PipelineServiceClient = PipelineServiceClient(
+        self._client = PipelineServiceClient(
             credentials=api.credentials,
             transport=transport or "rest",
             client_options={"api_endpoint": host.removeprefix("https://")},
@@ -134,11 +132,10 @@ class PipelineJob:
             try:
                 return method(**arguments, timeout=REQUEST_SECONDS)
             except GoogleAPICallError as error:
-                raise refusal(int(error.code or 500), error.message, self.name) from error
-            except (requests.RequestException, TransportError) as error:
-                raise ApiError(f"No reply for {self.name}: {error}") from error
-            except GoogleAuthError as error:
-                raise refusal(401, str(error), self.name) from error
+                message = re.sub(r"^[A-Z]+ http\S+: ", "", error.message)  # the REST transport repeats the request
+                raise refusal(int(error.code or 500), message, self.name) from error
+            except (requests.RequestException, GoogleAuthError) as error:
+                raise unanswered(error, self.name) from error
 
         return retrying(once, patience_seconds)
 

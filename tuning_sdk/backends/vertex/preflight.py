@@ -24,7 +24,7 @@ def check_parameters(parameters: PipelineParameters) -> None:
         _check_machine(machine)
     if parameters.max_cost_usd and not parameters.usd_per_hour:
         raise CostLimitError(
-            f"{parameters.machine_type} has no price, so max_cost_usd could not be kept. Give it one in a machines file."
+            f"{parameters.machine_type} has no price, so max_cost_usd could not be kept. Price it in a machines file."
         )
 
 
@@ -42,7 +42,7 @@ def _check_names(parameters: PipelineParameters) -> None:
         r"projects/[^/]+/locations/[^/]+/tensorboards/[^/]+", board
     ):
         raise InvalidRequestError(
-            f"tensorboard should be an id, or look like projects/PROJECT/locations/REGION/tensorboards/ID; got {board!r}."
+            f"tensorboard should be an id or projects/PROJECT/locations/REGION/tensorboards/ID; got {board!r}."
         )
 
 
