@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tuning_sdk.accelerators import AcceleratorType, Strategy, check_accelerator_type
 from tuning_sdk.errors import InvalidRequestError
@@ -25,13 +25,19 @@ def _tokens(value: object) -> object:
     return value
 
 
+def _region(value: str) -> str:
+    if not re.fullmatch(r"[a-z]+(-[a-z]+)+[0-9]+", value):
+        raise ValueError('should be a region such as "us-central1"')
+    return value
+
+
 def _resource_name(value: object) -> object:
     return getattr(value, "resource_name", value)
 
 
 TokenCount = Annotated[Count, BeforeValidator(_tokens)]
 CheckedAcceleratorType = Annotated[AcceleratorType, BeforeValidator(check_accelerator_type)]
-Region = Annotated[str, Field(pattern=r"^[a-z]+(-[a-z]+)+[0-9]+$")]
+Region = Annotated[str, AfterValidator(_region)]
 
 
 class TuningEvaluationSpec(Spec):

@@ -57,3 +57,18 @@ def print_json(value: Any) -> None:
     from pydantic_core import to_jsonable_python
 
     click.echo(json.dumps(to_jsonable_python(value, inf_nan_mode="null"), indent=2))
+
+
+def print_report(report: "Report", *, err: bool = False) -> None:
+    out = console(err=err)
+    out.print(printable(report.title), style="bold")
+    for section in report.sections:
+        out.print(f"\n{section.title}", style="bold")
+        if section.rows:
+            grid = table(section.columns or ("", ""), section.rows, right=section.numeric)
+            with out.capture() as captured:
+                out.print(grid)
+            click.echo("\n".join(map(str.rstrip, captured.get().splitlines())), err=err)
+        for note in section.notes:
+            for line in printable(note).splitlines():
+                click.echo(textwrap.fill(line, out.width, subsequent_indent="  ", break_long_words=False), err=err)

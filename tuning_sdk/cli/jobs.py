@@ -1,0 +1,141 @@
+"""`tuning-sdk jobs`."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import click
+
+from tuning_sdk.cli.options import cloud_options
+from tuning_sdk.cli.output import json_option, print_json, print_report, print_table
+from tuning_sdk.jobs import TuningJob
+from tuning_sdk.language_models.lookup import get_job, list_jobs
+from tuning_sdk.reports.job import job_report
+
+_job_argument = click.argument("job_id", metavar="JOB")
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@cloud_options
+@click.pass_context
+def command(context: click.Context, as_json: bool) -> None:
+    """List, show, follow, cancel, resume and delete jobs. JOB is an id or a job folder.
+
+    For jobs on Vertex AI, give --project and --staging-bucket.
+    """
+    if context.invoked_subcommand is None:
+        _print_jobs(as_json)
+
+
+@command.command("list")
+@json_option
+@cloud_options
+def list_(as_json: bool) -> None:
+    """List jobs, newest first."""
+    _print_jobs(as_json)
+
+
+@command.command()
+@_job_argument
+@json_option
+@cloud_options
+def show(job_id: str, as_json: bool) -> None:
+    """Show a job's state, losses and measurements."""
+    print_job(get_job(job_id), as_json=as_json)
+
+
+@command.command()
+@_job_argument
+@json_option
+@cloud_options
+def follow(job_id: str, as_json: bool) -> None:
+    """Show a job's progress until it ends."""
+    follow_job(job := get_job(job_id))
+    print_job(job, as_json=as_json)
+
+
+@command.command()
+@_job_argument
+@cloud_options
+def cancel(job_id: str) -> None:
+    """Stop a job. It keeps its last checkpoint."""
+    (job := get_job(job_id)).cancel()
+    click.echo(f"{job.id}: {job.state}")
+
+
+@command.command()
+@_job_argument
+@click.option("--max-cost-usd", type=float, help="A new limit on the cost of all the job's runs.")
+@cloud_options
+def resume(job_id: str, max_cost_usd: float | None) -> None:
+    """Go on from a job's last checkpoint."""
+    job = get_job(job_id).resume(max_cost_usd=max_cost_usd)
+    click.echo(f"{job.id}: {job.state}")
+
+
+@command.command()
+@_job_argument
+@click.option("--yes", is_flag=True, help="Don't ask.")
+@cloud_options
+def delete(job_id: str, yes: bool) -> None:
+    """Remove a job's folder, with the tuned model in it."""
+    job = get_job(job_id)
+    if not yes and job.state.ended:
+        click.confirm(f"Delete {job.id}, with its checkpoints and its model?", abort=True, err=True)
+    job.delete()
+    click.echo(f"{job.id}: deleted")
+
+
+def follow_job(job: TuningJob[Any]) -> None:
+    try:
+        job.wait()
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note(f"The job goes on. To stop it, run: tuning-sdk jobs cancel {job.id}")
+        raise
+
+
+def print_job(job: TuningJob[Any], *, as_json: bool) -> None:
+    if as_json:
+        print_json({**_summary(job), "status": job.status, "plan": job.plan})
+    else:
+        print_report(job_report(job, with_plan=False))
+
+
+def _summary(job: TuningJob[Any]) -> dict[str, Any]:
+    seen = job.observe()
+    return {
+        "id": job.id,
+        "state": seen.state,
+        "step": seen.status.step if seen.status else 0,
+        "train_steps": job.record.parameters.train_steps,
+        "loss": seen.status.loss if seen.status else None,
+        "base_model": job.record.base_model,
+        "model_display_name": job.record.parameters.model_display_name or None,
+        "backend": job.record.parameters.backend,
+        "created_at": job.created_at,
+        "output_dir": job.output_dir,
+        "error": seen.error and str(seen.error),
+    }
+
+
+def _print_jobs(as_json: bool) -> None:
+    jobs = list_jobs()
+    in_cloud = any(job.record.parameters.backend == "vertex" for job in jobs)
+    with ThreadPoolExecutor(16) as pool:
+        summaries = list(pool.map(_summary, jobs) if in_cloud else map(_summary, jobs))
+    if as_json:
+        print_json(summaries)
+    elif not summaries:
+        click.echo("No jobs yet. `tuning-sdk tune` starts one.", err=True)
+    else:
+        rows = [
+            (
+                job["id"],
+                job["state"],
+                f"{job['step']}/{job['train_steps']}",
+                "" if job["loss"] is None else f"{job['loss']:.3f}",
+                job["model_display_name"] or job["base_model"].rpartition("/")[2],
+            )
+            for job in summaries
+        ]
+        print_table(("Job", "State", "Step", "Loss", "Model"), rows, right=("Step", "Loss"))

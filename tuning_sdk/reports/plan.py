@@ -1,0 +1,94 @@
+"""A plan: the choice, its memory by part, and the runners-up."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tuning_sdk.planning import TuningPlan
+from tuning_sdk.reports import charts
+from tuning_sdk.reports.sections import Report, Section
+from tuning_sdk.units import duration, gib, usd
+
+_METHODS = {"lora": "LoRA", "qlora": "QLoRA", "full": "full tuning"}
+_RUNNERS_UP = 5
+
+
+def plan_report(plan: TuningPlan, *, rejected: bool = False) -> Report:
+    """With `rejected`, the report also says why each other machine lost."""
+    sections = [choice_section(plan), memory_section(plan)]
+    if others := _runners_up(plan):
+        sections.append(others)
+    if rejected and plan.rejected:
+        rows = [(machine.label, machine.reason) for machine in plan.rejected]
+        sections.append(Section("Other machines", rows, ("Machine", "Why not")))
+    if plan.notes:
+        sections.append(Section("Notes", notes=plan.notes))
+    return Report(f"Plan for {plan.pipeline_parameters['large_model_reference']}", sections)
+
+
+def choice_section(plan: TuningPlan) -> Section:
+    settings, layout = plan.pipeline_parameters, plan.layout
+    method = _METHODS[settings["method"]] + ("" if settings["method"] == "full" else f", rank {settings['lora_rank']}")
+    rate = settings["learning_rate"] * settings["learning_rate_multiplier"]
+    spread = "" if layout.device_count == 1 else "sharded, " if layout.sharding == "shard" else "replicated, "
+    place = f" in {settings['location']}" if settings.get("location") else ""
+    cost = "none: it runs here"
+    if plan.prices_as_of:
+        cost = f"{_with_range(usd, plan.cost_usd, plan.cost_usd_range)}, {settings['strategy']} prices of {plan.prices_as_of}"
+    rows = [
+        ("Machine", f"{plan.machine.label}{place}"),
+        ("Cost", cost),
+        ("Time", _with_range(duration, plan.duration_seconds, plan.duration_seconds_range)),
+        ("Method", f"{method}: {_count(plan.trainable_parameters)} of {_count(plan.total_parameters)} parameters"),
+        ("Steps", f"{settings['train_steps']:,} of {settings['batch_size']:,} examples, learning rate {rate:.2g}"),
+        ("Context", f"{settings['max_context_length']:,} tokens"),
+        (
+            "Layout",
+            f"{layout.dtype}, {spread}{layout.micro_batch_tokens:,} tokens a pass, "
+            f"{layout.recomputed_layers} of {plan.model.layers} layers recomputed",
+        ),
+    ]
+    return Section("Choice", rows)
+
+
+def memory_section(plan: TuningPlan) -> Section:
+    usable = plan.advice.usable_bytes
+    parts = {name: size for name, size in plan.memory.parts.items() if size}
+    totals = {"required": plan.memory.required_bytes, "usable": usable}
+    rows = [(name, gib(size), f"{size / usable:.0%}") for name, size in (parts | totals).items()]
+    return Section(
+        "Memory per device",
+        rows,
+        ("Part", "Size", "Share"),
+        numeric=("Size", "Share"),
+        notes=[] if plan.advice.fit == "comfortable" else [str(plan.advice)],
+        chart=partial(charts.memory_by_part, parts=parts, usable_bytes=usable),
+    )
+
+
+def _runners_up(plan: TuningPlan) -> Section | None:
+    # The front of cost and time comes first; machines kept for a stock-out fill the list.
+    others = list({quote.machine.name: quote for quote in (*plan.alternatives, *plan.fallbacks)}.values())
+    if not others:
+        return None
+    shown = sorted(others[:_RUNNERS_UP], key=lambda quote: quote.cost_usd)
+    rows = [
+        (
+            quote.machine.label,
+            usd(quote.cost_usd),
+            duration(quote.duration_seconds),
+            f"{quote.memory.required_bytes / (quote.machine.usable_bytes_per_device or 1):.0%}",
+        )
+        for quote in shown
+    ]
+    columns = ("Machine", "Cost", "Time", "Memory")
+    chart = partial(charts.cost_against_time, chosen=plan, others=others)
+    return Section("Runners-up", rows, columns, numeric=columns[1:], chart=chart)
+
+
+def _with_range(show: Callable[[float], str], value: float, limits: tuple[float, float]) -> str:
+    return f"{show(value)} ({show(limits[0])} to {show(limits[1])})"
+
+
+def _count(number: int) -> str:
+    size, suffix = next(unit for unit in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (0, "")) if number >= unit[0])
+    return f"{number / size:.3g}{suffix}" if size else str(number)
