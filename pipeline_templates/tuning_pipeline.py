@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from kfp import compiler, dsl
-from tuning_sdk.pipeline_templates.train_step import train
 
 from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.pipeline_templates.train_step import train
 
 _IMAGE = "python:3.12.12-bookworm@sha256:c0abd0758831ad99b7a29e0c1a875da9c4abb9a2e3f21e2eeb585dbcadfb6cd0"
 # With KFP's default, each local run would start by calling pip in the user's own environment.

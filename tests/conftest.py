@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests import tiny_models
+from tests.rehearsal.fixtures import rehearsal  # noqa: F401
 from tuning_sdk import settings
 
 os.environ.update(NO_GCE_CHECK="true", JAX_PLATFORMS="cpu", TOKENIZERS_PARALLELISM="false")

@@ -162,6 +162,13 @@ class CloudLocation(Location):
     def _prefix(self) -> str:
         return f"{self.key}/" if self.key else ""
 
+    def version(self) -> str:
+        """Return text that changes whenever the object does."""
+        with self._errors("read"):
+            blob = self._blob
+            blob.reload()
+        return f"{blob.generation}-{blob.crc32c}"
+
     @property
     def _blob(self) -> "Blob":
         return cloud_client().bucket(self.bucket).blob(self.key)

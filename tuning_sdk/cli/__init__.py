@@ -20,6 +20,7 @@ _COMMANDS = {
     "recommend": "Size a serving machine.",
     "deploy": "Serve a model, here or on Vertex AI.",
     "deployments": "List, show and remove deployments.",
+    "report": "Write a report with charts, as one HTML file.",
     "api": "Answer planning requests over HTTP.",
 }
 

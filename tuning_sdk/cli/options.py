@@ -92,6 +92,20 @@ def _pairs(_context: click.Context, _option: click.Parameter, given: tuple[str, 
     return dict(pair.split("=", 1) for pair in given) or None
 
 
+def training_data_argument(command: Command) -> Command:
+    """Take the data as a second argument, or under the name that `tune_model` gives it."""
+
+    @functools.wraps(command)
+    def with_data(data: str | None, training_data: str | None, **values: Any) -> Any:
+        if data and training_data:
+            raise click.UsageError("Give the data once: as DATA or as --training-data.")
+        return command(training_data=data or training_data, **values)
+
+    named = click.option("--training-data", metavar="FILE", help="The same as DATA: a path or a gs:// URI.")
+    decorated: Any = click.argument("data", required=False)(named(with_data))
+    return decorated
+
+
 def request_options(command: Command) -> Command:
     """Add an option for each argument of `tune_model`, and for each field of the objects that it takes."""
     for group in reversed(_GROUPS.values()):

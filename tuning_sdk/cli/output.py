@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ import click
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
+
+    from tuning_sdk.reports.sections import Report
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
 
@@ -59,16 +62,20 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(to_jsonable_python(value, inf_nan_mode="null"), indent=2))
 
 
-def print_report(report: "Report", *, err: bool = False) -> None:
-    out = console(err=err)
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, right: Sequence[str] = ()) -> None:
+    out = console()
+    with out.capture() as captured:
+        out.print(table(columns, rows, right=right))
+    click.echo("\n".join(map(str.rstrip, captured.get().splitlines())))
+
+
+def print_report(report: "Report") -> None:
+    out = console()
     out.print(printable(report.title), style="bold")
     for section in report.sections:
         out.print(f"\n{section.title}", style="bold")
         if section.rows:
-            grid = table(section.columns or ("", ""), section.rows, right=section.numeric)
-            with out.capture() as captured:
-                out.print(grid)
-            click.echo("\n".join(map(str.rstrip, captured.get().splitlines())), err=err)
+            print_table(section.columns or ("", ""), section.rows, right=section.numeric)
         for note in section.notes:
             for line in printable(note).splitlines():
-                click.echo(textwrap.fill(line, out.width, subsequent_indent="  ", break_long_words=False), err=err)
+                click.echo(textwrap.fill(line, out.width, subsequent_indent="  ", break_long_words=False))

@@ -40,6 +40,11 @@ class TuningJob(Generic[ModelT]):
     def __repr__(self) -> str:
         return f"TuningJob({self.id!r})"
 
+    def _repr_html_(self) -> str:
+        from tuning_sdk.reports import html, job
+
+        return html.render(job.job_report(self))
+
     @property
     def id(self) -> str:
         return self.record.id

@@ -33,7 +33,8 @@ def choice_section(plan: TuningPlan) -> Section:
     place = f" in {settings['location']}" if settings.get("location") else ""
     cost = "none: it runs here"
     if plan.prices_as_of:
-        cost = f"{_with_range(usd, plan.cost_usd, plan.cost_usd_range)}, {settings['strategy']} prices of {plan.prices_as_of}"
+        cost = _with_range(usd, plan.cost_usd, plan.cost_usd_range)
+        cost += f", {settings['strategy']} prices of {plan.prices_as_of}"
     rows = [
         ("Machine", f"{plan.machine.label}{place}"),
         ("Cost", cost),
