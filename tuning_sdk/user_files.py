@@ -25,8 +25,18 @@ def read_yaml(path: Path, section: str, optional: tuple[str, ...] = ()) -> dict[
     """Return the content of a file that has a list of mappings under `section`."""
     import yaml
 
+    class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            """Refuse a repeated name, of which PyYAML would silently keep the last: often a missing "-"."""
+            seen = set()
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    raise ValueError(f"line {key.start_mark.line + 1} gives {key.value} twice")
+                seen.add(str(key.value))
+            return super().construct_mapping(node, deep)
+
     try:
-        content = yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        content = yaml.load(path.read_bytes(), Loader)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise InvalidRequestError(f"Can't read {path} as YAML: {' '.join(str(error).split())}") from None
     known = ("version", section, *optional)

@@ -2,7 +2,7 @@
 
 from tuning_sdk.planning.estimate import MemoryEstimate
 from tuning_sdk.planning.estimator import estimate_memory
-from tuning_sdk.planning.local import local_accelerator_type
+from tuning_sdk.planning.local import local_accelerator_type, local_gpu_ids
 from tuning_sdk.planning.plan import Quote, Rejection, TuningPlan
 from tuning_sdk.planning.planner import plan_job
 from tuning_sdk.planning.recipe import Recipe
@@ -15,5 +15,6 @@ __all__ = [
     "TuningPlan",
     "estimate_memory",
     "local_accelerator_type",
+    "local_gpu_ids",
     "plan_job",
 ]

@@ -25,6 +25,11 @@ def local_accelerator_type() -> AcceleratorType | None:
     return "GPU" if _gpus() else "TPU" if _tpu_chips() else None
 
 
+def local_gpu_ids() -> list[str]:
+    """Return, for each GPU that this process may use, the value of CUDA_VISIBLE_DEVICES that selects it."""
+    return [row[0] for row in _visible()]
+
+
 def local_machine(use_accelerator: bool = True) -> Machine:
     """Describe this computer's best devices, or its CPU."""
     import psutil
@@ -79,14 +84,19 @@ def _gpu_figures(gpus: list[tuple[str, int, float]]) -> dict[str, object]:
 
 
 def _gpus() -> list[tuple[str, int, float]]:
-    """Return the name, memory and compute capability of each GPU that CUDA would show."""
+    """Return the name, memory and compute capability of each GPU."""
+    mib = [(name, int(total) - (int(kept) if kept.isdecimal() else 0), cc) for *_, name, total, kept, cc in _visible()]
+    return [(name, size * 2**20, float(capability)) for name, size, capability in mib]
+
+
+def _visible() -> list[list[str]]:
+    """Return the driver's row of each GPU that CUDA would show, starting with the id that selects it."""
     program = shutil.which("nvidia-smi")
     rows = _query_gpus(program) if program else []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        wanted = [part.strip() for part in visible.split(",") if part.strip()]
-        rows = [row for row in rows if any(row[0] == part or row[1].startswith(part) for part in wanted)]
-    mib = [(name, int(total) - (int(kept) if kept.isdecimal() else 0), cc) for *_, name, total, kept, cc in rows]
-    return [(name, size * 2**20, float(capability)) for name, size, capability in mib]
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return rows
+    wanted = [part.strip() for part in visible.split(",") if part.strip()]
+    return [[part, *row[1:]] for part in wanted for row in rows if row[0] == part or row[1].startswith(part)]
 
 
 @cache

@@ -89,3 +89,8 @@ class TuningPlan(Quote):
 
     def __repr__(self) -> str:
         return f"<TuningPlan {'; '.join(str(self).splitlines())}>"
+
+    def _repr_html_(self) -> str:
+        from tuning_sdk.reports import html, plan
+
+        return html.render(plan.plan_report(self))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tuning_sdk.accelerators import Machine
+from tuning_sdk.accelerators import AcceleratorType, Machine
 from tuning_sdk.errors import InvalidRequestError, NoMachineFitsError
 from tuning_sdk.planning.advice import TIGHT_SHARE, advise
 from tuning_sdk.planning.job import Job, Pinned
@@ -84,16 +84,19 @@ def _job_remedies(job: Job, market: Market, share: float) -> Iterator[tuple[str,
 def _market_remedies(job: Job, market: Market, cloud: Market) -> Iterator[tuple[str, Offer]]:
     wanted = market.wanted
     if market.local:
-        if offer := _cheapest(cloud.rank(job).offers):
-            yield f'backend="vertex" with accelerator_type="{offer.machine.accelerator_type}"', offer
+        for name in ("GPU", "TPU"):
+            if offer := _cheapest([o for o in cloud.rank(job).offers if o.machine.accelerator_type == name]):
+                yield f'backend="vertex" with accelerator_type="{name}"', offer
         return
-    unnamed = Wanted(wanted.accelerator_type, location=wanted.location, strategy=wanted.strategy)
-    other = "GPU" if wanted.accelerator_type == "TPU" else "TPU"
+    kinds = {machine.accelerator_type for machine in wanted.among(market.machines)}
+    kind: AcceleratorType | None = "GPU" if kinds == {"GPU"} else "TPU" if kinds == {"TPU"} else None
+    unnamed = Wanted(kind, location=wanted.location, strategy=wanted.strategy)
+    other = "GPU" if kind == "TPU" else "TPU"
     changes = {
-        "Leaving the machine to the planner": unnamed,
+        f'accelerator_type="{kind}" with no machine named': unnamed if kind else wanted,
         "": replace(wanted, location=None),
         **{f'strategy="{name}"': replace(wanted, strategy=name) for name in ("standard", "flex_start", "spot")},
-        f'accelerator_type="{other}"': replace(unnamed, accelerator_type=other) if wanted.accelerator_type else wanted,
+        f'accelerator_type="{other}"': replace(unnamed, accelerator_type=other) if kind else wanted,
     }
     for change, changed in changes.items():
         try:

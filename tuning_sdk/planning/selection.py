@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from tuning_sdk.accelerators import AcceleratorType, Machine, Strategy, find_chips
 from tuning_sdk.errors import InvalidRequestError, did_you_mean
+from tuning_sdk.planning.advice import TIGHT_SHARE
 from tuning_sdk.planning.job import Devices, Job
 from tuning_sdk.planning.layouts import Fit, engine_and_dtype, fastest_layout
 from tuning_sdk.planning.plan import Quote
@@ -114,9 +115,15 @@ class Market:
         """Try the job on every machine that is as named."""
         ranking = Ranking()
         tried: dict[Devices, Fit | str] = {}
+        ample: dict[str, Machine] = {}  # for each chip, a machine with room and with a device for each example
         for machine in self.machines if self.local else self.wanted.among(self.machines):
             if not self.local and (reason := self.wanted.unavailable(machine)):
                 ranking.rejected.append((machine, reason))
+                continue
+            if (enough := ample.get(machine.chip)) and machine.devices > enough.devices:
+                ranking.rejected.append(
+                    (machine, f"a step has too few examples to use more devices than {enough.name}")
+                )
                 continue
             devices = Devices.of(machine)
             if devices not in tried:
@@ -134,6 +141,11 @@ class Market:
                 ranking.rejected.append((machine, "it has fewer vCPUs than devices"))
             else:
                 ranking.offers.append(self._offer(job, machine, devices, fit))
+                if (
+                    devices.number >= job.workload.sequences
+                    and fit.memory.required_bytes <= TIGHT_SHARE * devices.usable_bytes
+                ):
+                    ample.setdefault(machine.chip, machine)
         return ranking
 
     def _offer(self, job: Job, machine: Machine, devices: Devices, fit: Fit) -> Offer:

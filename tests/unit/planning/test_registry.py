@@ -1,0 +1,103 @@
+import json
+
+import pytest
+
+from tests.unit.planning.planned import MEDIUM, SMALL, plan, random_examples
+from tuning_sdk.architectures import ModelShape
+from tuning_sdk.errors import InvalidRequestError
+from tuning_sdk.pipeline.records import Measurements
+from tuning_sdk.planning.calibration import measured_entry, save_entries
+from tuning_sdk.planning.registry import listed_config, load_registry
+from tuning_sdk.request import TuningOptions
+
+UNLISTED = listed_config(MEDIUM) | {"num_hidden_layers": 11}
+
+
+@pytest.fixture
+def registry_file(tmp_path):
+    def write(**entry):
+        (tmp_path / "registry.yaml").write_text(json.dumps({"version": 1, "models": [entry]}))
+        return TuningOptions(registry_file=tmp_path / "registry.yaml")
+
+    return write
+
+
+def test_every_listed_model_plans_offline_on_each_device_that_it_is_listed_for():
+    entries = load_registry().entries
+    assert len({entry.identity for entry in entries}) == len(entries)
+    for entry in entries:
+        assert ModelShape.from_config(entry.config).max_positions or entry.config["model_type"] == "falcon"
+        for kind in {device for runtime in entry.runtimes for device in runtime.devices} - {"CPU"}:
+            assert plan(entry.hub_ids[0], accelerator_type=kind, options=TuningOptions(strict=True)).evidence
+
+
+def test_a_renamed_copy_is_recognised_by_its_config(caplog):
+    copy = listed_config(MEDIUM) | {"_name_or_path": "mine", "max_position_embeddings": 8192}
+    assert plan(copy).evidence == "estimated"
+    assert not caplog.records
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "setting"),
+    [
+        (MEDIUM, {"max_context_length": 40000, "lora_rank": 1}, "max_context_length=40000"),
+        (MEDIUM, {"max_context_length": 16, "lora_rank": 512}, "lora_rank=512"),
+        (UNLISTED, {}, "no model with the dimensions of /models/mine"),
+    ],
+)
+def test_each_bound_is_compared_by_itself_with_one_warning_or_a_strict_refusal(caplog, model, arguments, setting):
+    assert plan(model, **arguments).evidence is None
+    assert [setting in record.getMessage() for record in caplog.records] == [True]
+    with pytest.raises(InvalidRequestError, match=f"{setting}.*strict"):
+        plan(model, options=TuningOptions(strict=True), **arguments)
+
+
+def test_a_users_file_adds_a_model_and_its_default_rate(registry_file):
+    runtime = {"devices": ["GPU"], "methods": ["lora"], "evidence": "estimated", "learning_rate": "3e-5"}
+    options = registry_file(name="Mine", config=UNLISTED, runtimes=[runtime])
+    assert plan(UNLISTED, options=options).pipeline_parameters["learning_rate"] == 3e-5
+    assert plan(UNLISTED, options=options, learning_rate=0.5).pipeline_parameters["learning_rate"] == 0.5
+    assert any('method="full"' in note for note in plan(UNLISTED, options=options, method="full").notes)
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"name": "Mine"}, "model 1: should have a config"),
+        ({"name": "Mine", "config": {"model_type": "llama"}}, "model 1: config.json has no hidden_size"),
+        (
+            {
+                "name": "M",
+                "config": UNLISTED,
+                "runtimes": [{"devices": ["GPU"], "methods": ["lora"], "evidence": "measured"}],
+            },
+            "hardware and the date",
+        ),
+    ],
+)
+def test_a_faulty_entry_is_refused_with_its_place(registry_file, entry, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        plan(options=registry_file(**entry))
+
+
+@pytest.mark.parametrize("where", [{"backend": "local"}, {"machine_type": "a2-highgpu-1g"}])
+def test_a_saved_measurement_scales_later_plans_on_that_machine_alone(where):
+    def both():
+        return plan(SMALL, examples=random_examples(own=(80, 120)), **where), plan(SMALL, machine_type="g2-standard-4")
+
+    first, before = plan(SMALL, examples=random_examples(), **where), both()
+    entry = measured_entry(first, Measurements(tokens_per_second=first.tokens_per_second / 3), overhead_seconds=77)
+    save_entries([entry])
+    assert save_entries([entry]).read_text().count("evidence") == 1
+    same_machine, other_machine = both()
+    assert same_machine.tokens_per_second == pytest.approx(before[0].tokens_per_second / 3)
+    assert same_machine.overhead_seconds == 77
+    assert any("speed measured on this machine" in note for note in same_machine.notes)
+    assert other_machine.duration_seconds == before[1].duration_seconds
+    assert plan(SMALL, examples=random_examples(), **where).evidence == "measured"
+
+
+def test_a_real_tpu_run_lets_a_tpu_win_when_no_type_is_named():
+    on_tpu = plan(accelerator_type="TPU")
+    save_entries([measured_entry(on_tpu, Measurements(tokens_per_second=on_tpu.tokens_per_second))])
+    assert plan().machine == on_tpu.machine
