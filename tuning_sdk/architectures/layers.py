@@ -71,6 +71,16 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class Trace:
+    """A layer's activations in bfloat16, as traced: bytes for each token, and for each pair within a sequence."""
+
+    kept: int  # until the backward pass
+    kept_by_pair: int
+    peak: int  # during it
+    peak_by_pair: int
+
+
+@dataclass(frozen=True)
 class Layer:
     """A decoder layer. `mlp` is the dense block or the shared expert, and `routed` the mixture of experts."""
 
@@ -79,6 +89,7 @@ class Layer:
     recurrence: Recurrence | None = None
     mlp: Mlp | None = None
     routed: Mlp | None = None
+    trace: Trace | None = None  # for an architecture that has no formula
 
     @cached_property
     def parameters(self) -> int:

@@ -1,0 +1,53 @@
+"""Counts the bytes of live tensors, real or fake. It imports torch, so planning loads it only to trace."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Ledger(TorchDispatchMode):
+    """While entered, tracks the storage of each operation's result until it is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = 0
+        self.peak = 0
+        self._sizes: dict[int, int] = {}
+
+    def track(self, tensor: torch.Tensor) -> None:
+        """Count a tensor that was made before."""
+        tensor = getattr(tensor, "_local_tensor", tensor)
+        if tensor.device.type == "meta":
+            return
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._sizes:
+            self._sizes[storage._cdata] = 0
+            weakref.finalize(storage, self._free, storage._cdata)
+        self.resized(storage)
+
+    def resized(self, storage: torch.UntypedStorage) -> None:
+        """Take note of a storage's present size. FSDP frees and refills its buffers by resizing them."""
+        if (before := self._sizes.get(storage._cdata)) is not None:
+            self._sizes[storage._cdata] = storage.nbytes()
+            self.live += storage.nbytes() - before
+            self.peak = max(self.peak, self.live)
+
+    def reset_peak(self) -> int:
+        """Return the peak so far, and start a new one."""
+        peak, self.peak = self.peak, self.live
+        return peak
+
+    def _free(self, key: int) -> None:
+        self.live -= self._sizes.pop(key)
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind.__name__ == "DTensor" for kind in types):
+            return NotImplemented  # it comes back with the local shards
+        result = operation(*args, **(kwargs or {}))
+        for leaf in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
+            if isinstance(leaf, torch.Tensor):
+                self.track(leaf)
+        return result
