@@ -1,5 +1,7 @@
 """Loading weights. Training and prediction both load here, so that an adapter meets the model it was trained on."""
 
+import logging
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,23 @@ import transformers
 from tuning_sdk.errors import ModelError, require_extra
 
 
+def import_bitsandbytes() -> None:
+    """On some CPUs its import downloads and runs a kernel from the Hub, if it can import `kernels`. Hide that."""
+    require_extra("train", "QLoRA", "bitsandbytes")
+    kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None  # type: ignore[assignment]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    try:
+        import bitsandbytes  # noqa: F401
+    finally:
+        del sys.modules["kernels"]
+        if kernels is not None:
+            sys.modules["kernels"] = kernels
+
+
 def load_causal_lm(
     folder: Path,
     *,
-    dtype: torch.dtype,
+    dtype: torch.dtype | str,
     device_map: Any = None,
     four_bit: bool = False,
     attention: str | None = None,
@@ -20,7 +35,7 @@ def load_causal_lm(
     """Load safetensors weights with transformers' own code. `four_bit` stores linear layers as QLoRA does."""
     options: dict[str, Any] = {}
     if four_bit:
-        require_extra("train", "QLoRA", "bitsandbytes")
+        import_bitsandbytes()
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )

@@ -1,5 +1,6 @@
 """What the training loop needs from a framework."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -57,7 +58,18 @@ class Engine(Protocol):
         """Take up what `state` gave, on any engine and layout. `tensors` reads each one when it is asked for."""
 
     def measure(self) -> Measurements:
-        """Report the device, its peak memory so far and the layout in use. The loop adds times and versions."""
+        """Report the device, its peak memory so far and the layout in use. The leader may call it alone.
+
+        The loop adds times and versions.
+        """
+
+    def close(self) -> None:
+        """Leave the job in step with the other processes. It is not called after a failure."""
+
+
+def cpu_stands_in() -> bool:
+    """Say whether a GPU or TPU job is being rehearsed on a CPU. Otherwise a missing device fails the job."""
+    return os.environ.get("TUNING_SDK_CPU_STANDS_IN") == "1"
 
 
 def create_engine(parameters: PipelineParameters) -> Engine:

@@ -1,23 +1,18 @@
-"""The stock transformers model, for either engine: its modules without weights, and its weights without modules."""
+"""The stock transformers model, for either engine, built without weights."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
-from torch import Tensor, nn
+from torch import nn
 
-from tuning_sdk.errors import ModelError
 from tuning_sdk.model_files import ModelFiles
-from tuning_sdk.model_loading import load_causal_lm
 from tuning_sdk.pipeline.parameters import PipelineParameters
 
 _NOISE = re.compile(r"dropout(_prob|_rate)?$|pdrop$|layerdrop$|jitter_noise$")
-_STORED_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def model_files(parameters: PipelineParameters) -> ModelFiles:
@@ -50,23 +45,6 @@ def _parameters_on_meta() -> Iterator[None]:
 
     with nn.modules.module.register_module_parameter_registration_hook(move):
         yield
-
-
-def stored_weights(files: ModelFiles) -> dict[str, Tensor]:
-    """Return the checkpoint's tensors under the model's names, in the type that they are stored in.
-
-    They are memory-mapped, except where transformers has to join several into one, as it does for experts.
-    """
-    folder = files.folder()
-    return load_causal_lm(folder, dtype=_stored_type(folder)).state_dict()
-
-
-def _stored_type(folder: Path) -> torch.dtype:
-    if (path := next(folder.glob("model*.safetensors"), None)) is None:
-        raise ModelError(f"{folder} has no safetensors weights.")
-    with safe_open(path, "pt") as file:
-        largest = max(map(file.get_slice, file.keys()), key=lambda part: torch.Size(part.get_shape()).numel())
-        return _STORED_TYPES.get(largest.get_dtype(), torch.float32)
 
 
 def text_parameters(model: Any) -> dict[str, nn.Parameter]:

@@ -1,0 +1,49 @@
+"""The process's own memory: measuring it, and keeping glibc from slowing the step or holding what is done with."""
+
+import ctypes
+import mmap
+import resource
+import sys
+from functools import cache
+from pathlib import Path
+
+from torch import Tensor
+
+# From glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    library = ctypes.CDLL(None)
+    return library if hasattr(library, "gnu_get_libc_version") else None
+
+
+def peak_resident_bytes() -> int:
+    if sys.platform != "linux":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, getrusage would count the memory of the process that started this one.
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    return int(line.split()[1]) * 1024
+
+
+def keep_freed_memory() -> None:
+    """Reuse freed blocks. By default each large tensor comes fresh from the kernel, which zeroes it page by page."""
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
+        glibc.mallopt(_M_MMAP_THRESHOLD, 2**30)
+        glibc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_freed_memory() -> None:
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
+
+
+def discard(tensor: Tensor) -> None:
+    """Drop the pages of a tensor that won't be read again. Those of a mapped file stay until all of it is unmapped."""
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if (glibc := _glibc()) and size > 0 and tensor.is_contiguous():
+        glibc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

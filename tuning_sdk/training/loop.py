@@ -1,0 +1,313 @@
+"""The training loop, over either engine: steps, evaluation, checkpoints, stopping and the result."""
+
+import logging
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, suppress
+from enum import IntEnum
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import psutil
+from torch import Tensor
+
+from tuning_sdk.datasets.examples import Examples, TokenSequence
+from tuning_sdk.datasets.order import step_examples
+from tuning_sdk.datasets.packing import label_count
+from tuning_sdk.errors import DatasetError, JobFailedError, StorageError
+from tuning_sdk.pipeline.folder import JobFolder
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.pipeline.records import Measurements, StepMetrics
+from tuning_sdk.training.checkpoints import Checkpoints, Progress
+from tuning_sdk.training.engine import Engine, create_engine
+from tuning_sdk.training.output import ModelWriter
+from tuning_sdk.training.reporter import Reporter
+
+logger = logging.getLogger(__name__)
+
+Ending = Literal["succeeded", "stopped", "interrupted"]
+
+EARLY_STOPPING_PATIENCE = 3  # evaluations in a row without a new best
+_MOST_TIME_ON_CHECKPOINTS = 0.1
+# Until a checkpoint has been timed: a slow disk or upload.
+_ASSUMED_BYTES_PER_SECOND = 100e6
+_STATE_BYTES_PER_WEIGHT = 12
+_LOG_INTERVAL_SECONDS = 30.0
+_PACKAGES = ("torch", "transformers", "jax", "torchax", "bitsandbytes")
+
+
+class _Next(IntEnum):
+    """What follows a step. Each process has its own clock and signals, so they take the largest of their answers."""
+
+    TRAIN = 0
+    CHECKPOINT = 1
+    STOP = 2
+    INTERRUPT = 3
+
+
+def learning_rate(parameters: PipelineParameters, step: int) -> float:
+    """Rise to the peak over the warm-up, then fall linearly towards zero. No step has a rate of zero."""
+    peak, warmup = parameters.learning_rate * parameters.learning_rate_multiplier, parameters.warmup_steps
+    if step <= warmup:
+        return peak * step / warmup
+    return peak * (parameters.train_steps - step + 1) / (parameters.train_steps - warmup)
+
+
+class TrainingLoop:
+    """Making one loads the data, the model and the last checkpoint."""
+
+    def __init__(self, parameters: PipelineParameters, scratch: Path) -> None:
+        self._parameters = parameters
+        self._scratch = scratch
+        self._folder = JobFolder(parameters.output_dir)
+        self._examples = Examples.load(self._folder.train_data.fetch(scratch / "train"))
+        if self._examples.fingerprint != parameters.data_fingerprint:
+            raise DatasetError(f"{self._folder.train_data} is not the data that was submitted. Start a new job.")
+        self._held_out: Examples | None = None
+        if parameters.evaluation_data_uri:
+            self._held_out = Examples.load(self._folder.evaluation_data.fetch(scratch / "evaluation"))
+        if any(data is not None and not data.trained_tokens for data in (self._examples, self._held_out)):
+            raise DatasetError("The data has no answer tokens to compute a loss on.")
+        self._checkpoints = Checkpoints(parameters)
+        checkpoint = self._checkpoints.latest()
+        self._engine: Engine = create_engine(parameters)
+        self._progress = Progress()
+        if checkpoint is not None:
+            logger.info("Resuming from %s.", checkpoint.location)
+            with closing(checkpoint):
+                self._engine.restore(checkpoint, optimizer=True)
+            self._progress = checkpoint.progress
+        self._engine.rehearse(_longest(self._examples, self._held_out))
+        self._saved = self._progress
+        self._writer = ModelWriter(parameters)
+        self._reporter = Reporter(parameters, scratch, is_leader=self._engine.is_leader, first_step=self._step + 1)
+        self._recent_seconds: deque[float] = deque(maxlen=50)
+        self._evaluation_seconds = 0.0
+        self._checkpoint_seconds: float | None = None
+        self._checkpointed_at = self._logged_at = time.monotonic()
+        self._started_at = psutil.Process().create_time()
+        self._startup_seconds = time.time() - self._started_at
+
+    def run(self, is_interrupted: Callable[[], bool]) -> Ending:
+        with closing(self._reporter):
+            try:
+                self._report()
+                ending = self._train(is_interrupted)
+                self._finish(ending)
+            except Exception:
+                with suppress(StorageError):
+                    self._reporter.flush()
+                raise
+        self._engine.agree(0)  # on Vertex AI, the first host to exit ends the job
+        self._engine.close()
+        return ending
+
+    @property
+    def _step(self) -> int:
+        return self._progress.step
+
+    def _train(self, is_interrupted: Callable[[], bool]) -> Ending:
+        while True:
+            if self._evaluation_is_due() and not self._evaluate(is_interrupted):
+                return "interrupted"
+            if self._step == self._parameters.train_steps or self._has_stopped_improving():
+                return "succeeded"
+            match self._engine.agree(int(self._next(is_interrupted()))):
+                case _Next.INTERRUPT:
+                    return "interrupted"
+                case _Next.STOP:
+                    return "stopped" if self._evaluate(is_interrupted) else "interrupted"
+                case _Next.CHECKPOINT:
+                    self._save_checkpoint()
+            self._take_step()
+
+    def _take_step(self) -> None:
+        started, step, parameters = time.perf_counter(), self._step + 1, self._parameters
+        chosen = step_examples(
+            len(self._examples),
+            step,
+            batch_size=parameters.batch_size,
+            seed=parameters.seed,
+            shuffle=parameters.shuffle,
+        )
+        sequences = [sequence for index in chosen for sequence in self._examples[index]]
+        if not label_count(sequences):
+            raise DatasetError(f"The examples of step {step} have no answer tokens to compute a loss on.")
+        rate = learning_rate(parameters, step)
+        result = self._engine.train_step(sequences, step, rate)
+        self._require_finite("loss", result.loss, step)
+        self._require_finite("gradient", result.grad_norm, step)
+        seconds = time.perf_counter() - started
+        self._recent_seconds.append(seconds)
+        self._progress = self._progress.model_copy(update={"step": step})
+        self._reporter.add_step(
+            StepMetrics(
+                step=step,
+                loss=result.loss,
+                tokens=sum(len(sequence.ids) for sequence in sequences),
+                seconds=seconds,
+                computed_tokens=result.computed_tokens,
+                learning_rate=rate,
+                grad_norm=result.grad_norm,
+            )
+        )
+        if self._reporter.is_due:
+            self._report()
+        if self._engine.is_leader and time.monotonic() - self._logged_at >= _LOG_INTERVAL_SECONDS:
+            self._logged_at = time.monotonic()
+            logger.info("Step %d of %d: loss %.4f.", step, parameters.train_steps, result.loss)
+
+    def _require_finite(self, what: str, value: float, step: int) -> None:
+        if math.isfinite(value):
+            return
+        kept = f" The checkpoint of step {self._saved.step} is kept." if self._saved.step else ""
+        advice = "Lower the learning rate" if step > 1 else "Check the base model's weights"
+        if self._parameters.dtype == "float16":
+            advice += ', or use bfloat16 or float32: some models overflow dtype="float16"'
+        raise JobFailedError(f"The {what} is not finite ({value}) at step {step}. {advice}.{kept}")
+
+    def _next(self, interrupted: bool) -> _Next:
+        parameters = self._parameters
+        if interrupted:
+            return _Next.INTERRUPT
+        if not self._recent_seconds:
+            return _Next.TRAIN
+        if parameters.stop_at and time.time() + self._seconds_to_stop_after_a_step() >= parameters.stop_at:
+            return _Next.STOP
+        if parameters.checkpoint_interval_steps:
+            due = self._step % parameters.checkpoint_interval_steps == 0
+        else:
+            least = (self._checkpoint_seconds or 0.0) / _MOST_TIME_ON_CHECKPOINTS
+            due = time.monotonic() - self._checkpointed_at >= max(parameters.checkpoint_interval_seconds, least)
+        return _Next.CHECKPOINT if due else _Next.TRAIN
+
+    def _seconds_to_stop_after_a_step(self) -> float:
+        # A checkpoint may come before the step. After it come another, the best weights and the model.
+        saving = 3 * (self._checkpoint_seconds or self._assumed_checkpoint_seconds)
+        return 2 * max(self._recent_seconds) + self._evaluation_seconds + saving + 1.0
+
+    @cached_property
+    def _assumed_checkpoint_seconds(self) -> float:
+        return self._writer.trained_count() * _STATE_BYTES_PER_WEIGHT / _ASSUMED_BYTES_PER_SECOND
+
+    def _evaluation_is_due(self) -> bool:
+        interval = self._parameters.evaluation_interval
+        return self._step in (0, self._parameters.train_steps) or bool(interval and self._step % interval == 0)
+
+    def _evaluate(self, is_interrupted: Callable[[], bool]) -> bool:
+        """Score the current weights, if there is held-out data and they have no score. False means interrupted."""
+        if self._held_out is None or self._step in self._progress.eval_losses:
+            return True
+        started, total, count, size = time.monotonic(), 0.0, len(self._held_out), self._parameters.batch_size
+        for start in range(0, count, size):
+            if self._engine.agree(int(is_interrupted())):
+                return False
+            indices = range(start, min(start + size, count))
+            total += self._engine.evaluate([sequence for index in indices for sequence in self._held_out[index]])
+        loss = total / self._held_out.trained_tokens
+        self._require_finite("evaluation loss", loss, self._step)
+        self._evaluation_seconds = time.monotonic() - started
+        losses = self._progress.eval_losses | {self._step: loss}
+        self._progress = self._progress.model_copy(update={"eval_losses": losses})
+        self._reporter.add_evaluation(self._step, loss)
+        if self._parameters.enable_checkpoint_selection and self._progress.best_step == self._step:
+            self._on_leader(self._engine.state(optimizer=False), self._checkpoints.save_best)
+        self._report()
+        return True
+
+    def _has_stopped_improving(self) -> bool:
+        if not self._parameters.enable_early_stopping or (best := self._progress.best_step) is None:
+            return False
+        return sum(step > best for step in self._progress.eval_losses) >= EARLY_STOPPING_PATIENCE
+
+    def _save_checkpoint(self) -> None:
+        if self._saved.step == self._step:
+            return
+        started = time.monotonic()
+        self._report()  # a resumed run needs the metrics of every step up to its checkpoint
+        self._on_leader(self._engine.state(optimizer=True), self._checkpoints.save)
+        self._saved, self._checkpointed_at = self._progress, time.monotonic()
+        self._checkpoint_seconds = self._checkpointed_at - started
+
+    def _on_leader(
+        self, tensors: Iterator[tuple[str, Tensor]], write: Callable[[Iterable[tuple[str, Tensor]], Progress], None]
+    ) -> None:
+        if self._engine.is_leader:
+            write(tensors, self._progress)
+        else:
+            deque(tensors, maxlen=0)  # the leader can't gather a tensor without the others
+        self._engine.agree(0)
+
+    def _finish(self, ending: Ending) -> None:
+        # Who asks for checkpoints by step gets the last one too. Otherwise they serve only to resume.
+        keep_checkpoint = ending != "succeeded" or bool(self._parameters.checkpoint_interval_steps)
+        if keep_checkpoint:
+            self._save_checkpoint()
+        if ending != "interrupted":
+            step = self._write_model()
+            self._reporter.update(
+                selected_step=step,
+                eval_loss=self._progress.eval_losses.get(step),
+                stopped_early=ending == "succeeded" and self._step < self._parameters.train_steps,
+            )
+        self._report(ending)
+        if ending == "succeeded" and self._engine.is_leader:
+            with suppress(StorageError):  # the job has its model, and must not fail over tidying up
+                self._checkpoints.clear(keep_latest=keep_checkpoint)
+
+    def _write_model(self) -> int:
+        """Write the result, and return the step that its weights are from."""
+        best = self._progress.best_step if self._parameters.enable_checkpoint_selection else None
+        step = best or self._step
+
+        def write(tensors: Iterable[tuple[str, Tensor]], _progress: Progress) -> None:
+            self._writer.write(tensors, step, self._folder, self._scratch)
+
+        self._on_leader(self._engine.state(optimizer=False) if step == self._step else self._best_weights(step), write)
+        return step
+
+    def _best_weights(self, step: int) -> Iterator[tuple[str, Tensor]]:
+        if self._engine.is_leader:
+            with closing(self._checkpoints.best(step)) as checkpoint:
+                yield from checkpoint.items()
+
+    def _report(self, state: Ending | Literal["running"] = "running") -> None:
+        rows, recent = self._reporter.steps, self._recent_seconds
+        seconds_left = None
+        if recent and state == "running":
+            steps_left, interval = self._parameters.train_steps - self._step, self._parameters.evaluation_interval
+            evaluations_left = math.ceil(steps_left / (interval or self._parameters.train_steps))
+            seconds_left = steps_left * sum(recent) / len(recent) + evaluations_left * self._evaluation_seconds
+        self._reporter.update(
+            state=state,
+            step=self._step,
+            loss=rows[-1].loss if rows else None,
+            seconds_left=seconds_left,
+            base_eval_loss=self._progress.eval_losses.get(0),
+            measured=self._measurements(),
+        )
+        self._reporter.flush()
+
+    def _measurements(self) -> Measurements:
+        measured = self._engine.measure()
+        versions = {name: str(sys.modules[name].__version__) for name in _PACKAGES if name in sys.modules}
+        return measured.model_copy(
+            update={
+                "tokens_per_second": self._reporter.tokens_per_second,
+                "startup_seconds": self._startup_seconds,
+                "duration_seconds": time.time() - self._started_at,
+                "versions": versions | measured.versions,
+            }
+        )
+
+
+def _longest(*data: Examples | None) -> TokenSequence:
+    examples = max((part for part in data if part is not None), key=lambda part: part.longest)
+    candidates = (examples.example_tokens >= examples.longest).nonzero()[0]
+    return next(
+        sequence for index in candidates for sequence in examples[index] if len(sequence.ids) == examples.longest
+    )

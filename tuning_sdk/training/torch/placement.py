@@ -1,0 +1,111 @@
+"""Filling the empty model with weights, a layer at a time, whole or as FSDP's shards.
+
+Only the leader reads the checkpoint. It sends each tensor straight to the other devices, so a host's memory does
+not grow with their number.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.training import host_memory
+from tuning_sdk.training.adapter import is_adapter, starting_weight
+from tuning_sdk.training.model import text_parameters
+from tuning_sdk.training.torch.four_bit import FourBit, quantize, quantized_modules
+from tuning_sdk.training.torch.group import Group
+from tuning_sdk.training.torch.passes import Pass
+
+
+@dataclass(frozen=True)
+class TrainedWeight:
+    parameter: nn.Parameter  # the model's: in the type of the arithmetic, or FSDP's float32 shard
+    master: Tensor  # this device's float32 values; the parameter's own memory where that is float32 too
+
+
+def is_sharded(parameters: PipelineParameters) -> bool:
+    return parameters.sharding == "shard" and parameters.device_count > 1
+
+
+def place_weights(
+    model: Any,
+    root: Pass,
+    stored: Mapping[str, Tensor],
+    parameters: PipelineParameters,
+    group: Group,
+    codec: type[FourBit] = FourBit,
+) -> dict[str, TrainedWeight]:
+    """Give `root` its weights, and return the trained ones by name. The leader asks `stored` once for each name."""
+    sharded, is_full = is_sharded(parameters), parameters.method == "full"
+    names = {tensor: name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
+    trained = [name for name in text_parameters(model) if is_full or is_adapter(name)]
+    masters: dict[str, Tensor | None] = dict.fromkeys(trained)
+    four_bit = set(quantized_modules(nn.ModuleList(root.layers))) if parameters.method == "qlora" else set()
+    sources: list[Tensor | None] = []
+    owners = defaultdict(list)  # a tied weight has two
+    for module in root.modules():
+        for attribute, empty in module.named_parameters(recurse=False):
+            owners[empty].append((module, attribute))
+
+    def read(empty: Tensor, dtype: torch.dtype) -> Tensor:
+        name = names[empty]
+        if is_adapter(name):
+            return starting_weight(name, empty.shape, parameters.seed).to(group.device)
+        source = stored[name] if group.rank == 0 else None
+        sources.append(source)
+        return group.from_leader(source, empty, dtype)
+
+    def release_sources(unit: nn.Module) -> None:
+        # A CPU computes on the mapped file itself where it can.
+        kept = (*unit.parameters(), *masters.values(), *root.buffers())
+        in_use = {tensor.data_ptr() for tensor in kept if tensor is not None}
+        for source in sources:
+            if source is not None and source.data_ptr() not in in_use:
+                host_memory.discard(source)
+        sources.clear()
+
+    def fill(empty: nn.Parameter) -> None:
+        name, (module, attribute) = names[empty], owners[empty][0]
+        value = read(empty, torch.float32 if name in masters else empty.dtype)
+        if name in masters and not (sharded and is_full):
+            masters[name], value = value, value.to(empty.dtype)
+        elif module in four_bit and attribute == "weight":
+            value = quantize(module, value, codec)
+        parameter = nn.Parameter(value, requires_grad=name in masters)
+        for module, attribute in owners.pop(empty):
+            setattr(module, attribute, parameter)
+
+    persistent = model.state_dict(keep_vars=True)
+    for module in root.modules():
+        for attribute, buffer in list(module.named_buffers(recurse=False)):
+            is_stored = names.get(buffer) in persistent
+            setattr(module, attribute, read(buffer, buffer.dtype) if is_stored else buffer.to(group.device))
+    for unit in (*root.layers, root):
+        for empty in [parameter for parameter in unit.parameters() if parameter in owners]:
+            fill(empty)
+        if sharded:
+            _shard(unit, parameters, group)
+        release_sources(unit)
+    placed = dict(model.named_parameters())
+    return {
+        name: TrainedWeight(placed[name], placed[name].detach().to_local() if master is None else master)
+        for name, master in masters.items()
+    }
+
+
+def _shard(unit: nn.Module, parameters: PipelineParameters, group: Group) -> None:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    assert torch.distributed.group.WORLD
+    mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, group.device.type)
+    if parameters.method == "full":
+        policy = MixedPrecisionPolicy(getattr(torch, parameters.dtype), torch.float32, cast_forward_inputs=False)
+        fully_shard(unit, mesh=mesh, mp_policy=policy)
+    else:
+        # Adapters are small. Whole on each device, they need one reduction a step and not one for each layer.
+        fully_shard(unit, mesh=mesh, ignored_params={weight for weight in unit.parameters() if weight.requires_grad})

@@ -1,0 +1,104 @@
+"""The worker process: it trains or starts ranks, and turns every way of ending into a status and an exit code."""
+
+import gc
+import logging
+import os
+import signal
+import tempfile
+import threading
+from contextlib import suppress
+from pathlib import Path
+from types import FrameType
+
+from tuning_sdk.errors import StorageError
+from tuning_sdk.pipeline.folder import JobFolder
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.pipeline.records import ErrorRecord, WorkerStatus
+from tuning_sdk.storage import LocalLocation
+from tuning_sdk.training import ranks
+
+logger = logging.getLogger(__name__)
+
+INTERRUPTED_EXIT_CODE = 128 + signal.SIGTERM
+_SPARE_BYTES = 2**16
+
+
+class _InterruptedEarly(BaseException):
+    """A signal came while the worker was loading, when there is nothing to save."""
+
+
+class _Signals:
+    def __init__(self) -> None:
+        self.received = threading.Event()
+        self.is_training = False
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._handle)
+
+    def _handle(self, _number: int, _frame: FrameType | None) -> None:
+        first = not self.received.is_set()
+        self.received.set()
+        if first and not self.is_training:
+            raise _InterruptedEarly
+
+
+def run_worker(parameters: PipelineParameters) -> int:
+    """Run the job's share on this machine, and return the exit code."""
+    folder = JobFolder(parameters.output_dir)
+    signals = _Signals()
+    spare = None
+    try:
+        if ranks.is_rank():
+            ranks.exit_with_parent()
+        else:
+            if (status := folder.read_status()) and status.state == "succeeded":
+                return 0  # Vertex AI may restart a machine after the work is done
+            if ranks.is_first_machine():
+                _change_status(folder, state="running", error=None)
+            if isinstance(folder.root, LocalLocation):
+                # Given back on a failure, so that a full disk still has room for the status that names it.
+                spare = tempfile.TemporaryFile(dir=folder.root.path)  # noqa: SIM115
+                os.write(spare.fileno(), bytes(_SPARE_BYTES))
+        if ranks.are_needed(parameters):
+            return ranks.run(parameters)
+        return _train(parameters, signals)
+    except _InterruptedEarly:
+        _end(folder, state="interrupted")
+        return INTERRUPTED_EXIT_CODE
+    except Exception as error:
+        logger.exception("The job failed.")
+        if spare:
+            spare.close()
+        if not ranks.hand_to_parent(error):
+            record = error.record if isinstance(error, ranks.RankError) else ErrorRecord.of(error)
+            _end(folder, state="failed", error=record)
+        return 1
+    finally:
+        if spare:
+            spare.close()
+
+
+def _train(parameters: PipelineParameters, signals: _Signals) -> int:
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Loading makes a million objects that live to the end, and collections would walk them again and again.
+    gc.disable()
+    from tuning_sdk.training.loop import TrainingLoop
+
+    with tempfile.TemporaryDirectory(prefix="tuning-sdk-") as scratch:
+        loop = TrainingLoop(parameters, Path(scratch))
+        gc.freeze()
+        gc.enable()
+        signals.is_training = True
+        return INTERRUPTED_EXIT_CODE if loop.run(signals.received.is_set) == "interrupted" else 0
+
+
+def _end(folder: JobFolder, **changes: object) -> None:
+    """Record the ending, unless another machine of the job has: its failure is then the cause of this one's."""
+    with suppress(StorageError):
+        status = folder.read_status()
+        if status is None or status.state == "running":
+            _change_status(folder, **changes)
+
+
+def _change_status(folder: JobFolder, **changes: object) -> None:
+    status = folder.read_status() or WorkerStatus(state="running")
+    folder.write_status(status.model_copy(update={"seconds_left": None, **changes}))
