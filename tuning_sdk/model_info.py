@@ -34,11 +34,15 @@ class TunedModelInfo(Frozen):
         """Return `None` for a model that this SDK did not tune."""
         if (fields := files.read_json(FILE_NAME)) is None:
             return None
-        with plain_errors(cls, f"{FILE_NAME} of {files.reference}"):
-            info = cls.model_validate(fields)
-        if info.format_version > FORMAT_VERSION:
+        if isinstance(version := fields.get("format_version"), int) and version > FORMAT_VERSION:
             raise ModelError(
-                f"{files.reference} has format {info.format_version}, and this tuning_sdk reads up to "
-                f"{FORMAT_VERSION}. Upgrade it."
+                f"{files.reference} has format {version}, and this tuning_sdk reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        return info
+        with plain_errors(cls, f"{FILE_NAME} of {files.reference}"):
+            return cls.model_validate(fields)
+
+
+def trained_in_four_bits(files: ModelFiles) -> bool:
+    """Say whether this is a QLoRA adapter whose base model has to be quantized on loading."""
+    info = TunedModelInfo.load(files)
+    return bool(files.base and info and info.method == "qlora" and "quantization_config" not in files.config)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from tuning_sdk.inference.adapters import streamlined
 from tuning_sdk.inference.weights import load_model, stored_dtype
 from tuning_sdk.model_files import ModelFiles
 
@@ -17,7 +18,7 @@ _RECURRENT_ROWS, _RECURRENT_PROMPT_TOKENS = 32, 8192
 
 class Network:
     def __init__(self, model: Any) -> None:
-        self.model = model = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.model = model
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_argument = next(
             name for name in ("cache", "cache_params", "past_key_values") if name in self._arguments
@@ -41,7 +42,8 @@ class Network:
     @classmethod
     def load(cls, files: ModelFiles, *, four_bit: bool = False) -> Self:
         """Load onto this machine's GPUs, or else its CPU."""
-        return cls(load_model(files, dtype=running_dtype(files), four_bit=four_bit))
+        model = load_model(files, dtype=running_dtype(files), four_bit=four_bit)
+        return cls(streamlined(model) if files.base else model)
 
     @torch.inference_mode()
     def __call__(self, tokens: torch.Tensor, positions: torch.Tensor, cache: Any, wanted: int) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """One model's replies to prompts. Weights and torch are loaded only once a request has passed its checks."""
 
+import gc
 import logging
 import threading
 from collections.abc import Iterator, Sequence
@@ -7,12 +8,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from tqdm import tqdm
+
 from tuning_sdk.architectures import ModelShape
 from tuning_sdk.errors import InvalidRequestError, require_extra
 from tuning_sdk.generation import GenerationConfig, TextGenerationResponse
 from tuning_sdk.inference.prompts import Prompt
 from tuning_sdk.inference.replies import Reply
 from tuning_sdk.model_files import ModelFiles
+from tuning_sdk.model_info import TunedModelInfo, trained_in_four_bits
 
 if TYPE_CHECKING:
     from tuning_sdk.datasets import ChatFormat
@@ -26,8 +30,9 @@ def require_torch(purpose: str) -> None:
 
 
 class Predictor:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, *, four_bit: bool | None = None) -> None:
         self.files = files
+        self._four_bit = trained_in_four_bits(files) if four_bit is None else four_bit
         self._network: Network | None = None
         self._loading = threading.Lock()
 
@@ -47,22 +52,32 @@ class Predictor:
             if self._network is None:
                 require_torch("Running a model")
                 from tuning_sdk.inference.network import Network
-                from tuning_sdk.inference.weights import trained_in_four_bits
 
-                self._network = Network.load(self.files, four_bit=trained_in_four_bits(self.files))
+                self._network = Network.load(self.files, four_bit=self._four_bit)
             return self._network
 
     def unload(self) -> None:
         """Free the weights. The next request loads them again."""
-        self._network = None
+        if self._network is not None:
+            self._network = None
+            gc.collect()  # a model's hooks form cycles
+
+    def base(self) -> "Predictor | None":
+        """Return the model as it was when tuning began, or `None` if this one was not tuned."""
+        if self.files.base:
+            return Predictor(self.files.base, four_bit=self._four_bit)
+        info = TunedModelInfo.load(self.files)
+        return Predictor(ModelFiles(info.base_model, info.base_revision)) if info else None
 
     def answer(self, prompts: Sequence[Prompt], config: GenerationConfig) -> list[TextGenerationResponse]:
         """Return a response for each prompt, in their order."""
-        names = ["The prompt"] if len(prompts) == 1 else [f"Prompt {index + 1}" for index in range(len(prompts))]
-        candidates = [self.new_replies(prompt, config, name) for prompt, name in zip(prompts, names, strict=True)]
+        candidates = [self.new_replies(prompt, config) for prompt in prompts]
         replies = [reply for some in candidates for reply in some]
-        for _ in self._steps(replies, config):
-            pass
+        # The bar shows only on a terminal, and only once a batch has taken a while.
+        hidden = None if len(prompts) > 1 else True
+        with tqdm(total=len(replies), desc="Answering", unit="reply", disable=hidden, delay=2, leave=False) as bar:
+            for grown in self._steps(replies, config):
+                bar.update(sum(bool(reply.finish_reason) for reply in grown))
         responses = []
         for prompt, some in zip(prompts, candidates, strict=True):
             first, *others = (reply.response(_echo(prompt, config) + reply.text) for reply in some)
@@ -75,13 +90,12 @@ class Predictor:
             raise InvalidRequestError("A stream has one candidate. Leave out candidate_count, or don't stream.")
         return self._pieces(self.new_replies(prompt, config)[0], _echo(prompt, config), config)
 
-    def new_replies(self, prompt: Prompt, config: GenerationConfig, name: str = "The prompt") -> list[Reply]:
+    def new_replies(self, prompt: Prompt, config: GenerationConfig) -> list[Reply]:
         """Return an empty reply for each candidate."""
-        limit = config.output_limit(len(prompt.ids), self.context_limit, name)
-        decode = self.chat_format.decode
+        limit = config.output_limit(len(prompt.ids), self.context_limit, prompt.name)
         return [
-            Reply(prompt.ids, config, limit=limit, end_tokens=prompt.end_tokens, decode=decode, candidate=candidate)
-            for candidate in range(config.candidate_count)
+            Reply(prompt.ids, config, limit=limit, end_tokens=prompt.end_tokens, decode=prompt.decode, candidate=index)
+            for index in range(config.candidate_count)
         ]
 
     def _pieces(self, reply: Reply, echo: str, config: GenerationConfig) -> Iterator[TextGenerationResponse]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from os.path import commonprefix
 from typing import NamedTuple
 
 # A row waits for its donor, which costs a pass. So beyond what all rows share, only whole blocks choose a donor.
@@ -28,27 +27,39 @@ def plan_passes(prompts: Sequence[Sequence[int]], wanted: Sequence[int], token_b
     for _, wave in groupby(shares, key=lambda share: share.wave):
         group: list[Share] = []
         for share in wave:
-            if group and (len(group) + 1) * group[0].computed > token_budget:
+            if group and not _worth_one_pass([*group, share], token_budget):
                 yield group
                 group = []
             group.append(share)
         yield group
 
 
+def _worth_one_pass(group: Sequence[Share], token_budget: int) -> bool:
+    padded = len(group) * group[0].computed
+    padding = padded - sum(share.computed for share in group)
+    # Starting another pass costs about as much as an eighth of a full one.
+    return padded <= token_budget and padding < token_budget / 8
+
+
 def _shares(prompts: Sequence[tuple[int, ...]], wanted: Sequence[int]) -> Iterator[Share]:
     longest_first = sorted(range(len(prompts)), key=lambda row: -len(prompts[row]))
-    root, common = longest_first[0], len(commonprefix(prompts))
+    root, common = longest_first[0], _common_length(min(prompts), max(prompts))
     owners: dict[tuple[int, int, tuple[int, ...]], int] = {}
     waves = {root: 0}
     for row in longest_first:
-        prompt, donor = prompts[row], root
-        owner = root
+        prompt = prompts[row]
+        donor = owner = root
         for start in range(common, len(prompt) - _BLOCK_TOKENS + 1, _BLOCK_TOKENS):
             # The owner of the block before stands for all the tokens before.
             owner = owners.setdefault((owner, start, prompt[start : start + _BLOCK_TOKENS]), row)
             donor = donor if owner == row else owner
         borrowed = 0
         if row != root:
-            borrowed = min(len(commonprefix([prompt, prompts[donor]])), len(prompt) - wanted[row])
+            borrowed = min(_common_length(prompt, prompts[donor]), len(prompt) - wanted[row])
             waves[row] = waves[donor] + 1
         yield Share(waves[row], len(prompt) - borrowed, row, donor, borrowed)
+
+
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    differing = (index for index, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+    return next(differing, min(len(first), len(second)))

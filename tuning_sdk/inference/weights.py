@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,20 +12,13 @@ from safetensors import SafetensorError
 
 from tuning_sdk.errors import ModelError
 from tuning_sdk.model_files import ModelFiles
-from tuning_sdk.model_info import TunedModelInfo
-from tuning_sdk.model_loading import load_causal_lm
+from tuning_sdk.model_loading import import_bitsandbytes, load_causal_lm
 
 
 def stored_dtype(files: ModelFiles) -> torch.dtype:
     configs = (files.config, files.config.get("text_config") or {})
     names = (config.get(key) for config in configs for key in ("dtype", "torch_dtype"))
     return getattr(torch, next(filter(None, names), "float32"))
-
-
-def trained_in_four_bits(files: ModelFiles) -> bool:
-    """Say whether this is a QLoRA adapter whose base model has to be quantized on loading."""
-    info = TunedModelInfo.load(files)
-    return bool(files.base and info and info.method == "qlora" and "quantization_config" not in files.config)
 
 
 def load_model(
@@ -36,26 +30,34 @@ def load_model(
         raise ModelError(f"{base.reference} has no safetensors weights. A config is enough to plan, but not to run.")
     on_gpu = torch.cuda.is_available() and not on_cpu
     dtype = dtype or stored_dtype(files)
+    if (files.config.get("quantization_config") or {}).get("quant_method") == "bitsandbytes":
+        import_bitsandbytes()
     folder = base.folder()
     with _loading(files):
         model = load_causal_lm(folder, dtype=dtype, device_map="auto" if on_gpu else "cpu", four_bit=four_bit)
-        if files.base:
-            model = _with_adapter(model, files)
-    return model.eval().requires_grad_(False)
+    model.eval().requires_grad_(False)
+    return with_adapter(model, files) if files.base else model
 
 
-def _with_adapter(model: Any, files: ModelFiles) -> Any:
+def import_peft() -> Any:
+    if find_spec("bitsandbytes"):
+        import_bitsandbytes()  # peft would import it in the way that downloads code
     import peft
 
+    return peft
+
+
+def with_adapter(model: Any, files: ModelFiles) -> Any:
     if files.find("adapter_model.safetensors") is None:
         raise ModelError(f"{files.reference} has no adapter_model.safetensors.")
-    with warnings.catch_warnings():
+    folder, peft = files.folder(), import_peft()
+    with _loading(files), warnings.catch_warnings():
         # peft only warns, and then answers as the base model does.
         warnings.filterwarnings("error", message=".*missing adapter keys.*")
-        adapted = peft.PeftModel.from_pretrained(model, files.folder())
+        adapted = peft.PeftModel.from_pretrained(model, folder)
     if adapted.active_peft_config.is_prompt_learning:
         raise ModelError(f"{files.reference} is a prompt-tuning adapter. Only adapters of weights, like LoRA, can run.")
-    return adapted
+    return adapted.eval()
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Unpack
 
+from tuning_sdk.datasets.messages import Turn
 from tuning_sdk.generation import ChatMessage, GenerationConfig, GenerationOptions, TextGenerationResponse
 from tuning_sdk.inference.predictor import Predictor
-from tuning_sdk.inference.prompts import Messages, Prompt, as_messages, chat_prompts, checked_text, history_messages
+from tuning_sdk.inference.prompts import Prompt, as_chat, chat_prompts, checked_text, history_turns
 
 
 class ChatSession:
@@ -15,10 +16,10 @@ class ChatSession:
     MODEL_AUTHOR = "bot"
 
     def __init__(
-        self, predictor: Predictor, opening: Messages, history: Iterable[ChatMessage], config: GenerationConfig
+        self, predictor: Predictor, opening: list[Turn], history: Iterable[ChatMessage], config: GenerationConfig
     ) -> None:
         self.message_history = list(history)
-        history_messages(self.message_history)
+        history_turns(self.message_history)
         self._predictor = predictor
         self._opening = opening
         self._config = config
@@ -48,9 +49,9 @@ class ChatSession:
         return remembering()
 
     def _prompt(self, message: str) -> Prompt:
-        earlier = [*self._opening, *history_messages(self.message_history)]
-        messages = as_messages(checked_text("message", message), earlier, "message")
-        return chat_prompts(self._predictor.chat_format, [messages])[0]
+        earlier = [*self._opening, *history_turns(self.message_history)]
+        chat = as_chat(checked_text("The message", message), earlier, "The conversation")
+        return chat_prompts(self._predictor.chat_format, [chat])[0]
 
     def _remember(self, message: str, text: str, config: GenerationConfig) -> None:
         reply = text.removeprefix(message) if config.return_full_text else text

@@ -1,8 +1,9 @@
 """What every model can do on this machine: answer prompts, chat, be evaluated and be exported."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from tuning_sdk.errors import InvalidRequestError
 from tuning_sdk.generation import (
@@ -12,10 +13,14 @@ from tuning_sdk.generation import (
     InputOutputTextPair,
     TextGenerationResponse,
 )
-from tuning_sdk.inference.predictor import Predictor
-from tuning_sdk.inference.prompts import Messages, Prompt, as_messages, chat_prompts, middle_prompt, opening_messages
+from tuning_sdk.inference.predictor import Predictor, require_torch
+from tuning_sdk.inference.prompts import Prompt, PromptInput, as_chat, chat_prompts, middle_prompt, opening_turns
 from tuning_sdk.language_models.chat import ChatSession
 from tuning_sdk.language_models.pretrained import PretrainedModel
+
+if TYPE_CHECKING:
+    from tuning_sdk.inference.evaluation import Evaluation
+    from tuning_sdk.inference.export import ExportDtype, ExportResult
 
 Settings = GenerationConfig | Mapping[str, Any] | None
 
@@ -29,7 +34,7 @@ class RunnableModel(PretrainedModel):
 
     def predict_batch(
         self,
-        prompts: Iterable[str | Messages],
+        prompts: Iterable[PromptInput],
         *,
         context: str | None = None,
         examples: Sequence[InputOutputTextPair] | None = None,
@@ -46,9 +51,9 @@ class RunnableModel(PretrainedModel):
             raise InvalidRequestError(
                 f"prompts should be a list or a column of prompts, not a {type(prompts).__name__}."
             )
-        opening = opening_messages(context, examples)
-        conversations = [as_messages(prompt, opening, f"prompts[{index}]") for index, prompt in enumerate(prompts)]
-        return self._predictor.answer(chat_prompts(self._predictor.chat_format, conversations), config)
+        opening = opening_turns(context, examples)
+        chats = [as_chat(prompt, opening, f"Prompt {number}") for number, prompt in enumerate(prompts, 1)]
+        return self._predictor.answer(chat_prompts(self._predictor.chat_format, chats), config)
 
     def start_chat(
         self,
@@ -61,19 +66,51 @@ class RunnableModel(PretrainedModel):
     ) -> ChatSession:
         """Start a conversation. The generation settings hold for each message that does not set its own."""
         config = GenerationConfig.of(generation_config, options)
-        return ChatSession(self._predictor, opening_messages(context, examples), message_history or (), config)
+        return ChatSession(self._predictor, opening_turns(context, examples), message_history or (), config)
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        columns: Mapping[str, str] | None = None,
+        generation_config: Settings = None,
+        **options: Unpack[GenerationOptions],
+    ) -> "Evaluation":
+        """Compare this model with its base on held-out examples, in any form that `tune_model` takes."""
+        from tuning_sdk.inference.evaluation import evaluate
+
+        return evaluate(self._predictor, data, GenerationConfig.of(generation_config, options), columns)
+
+    def export(
+        self,
+        destination: str | os.PathLike[str],
+        *,
+        merged: bool = False,
+        dtype: "ExportDtype | None" = None,
+        check: bool | Sequence[str] = True,
+    ) -> "ExportResult":
+        """Write the model to a new or empty folder, local or `gs://`, for transformers, peft or vLLM.
+
+        `merged` folds an adapter into the base weights. `check` reloads the result and compares its answers with
+        this model's, on built-in prompts or on the ones given. If they differ, nothing is written.
+        """
+        require_torch("Exporting")
+        from tuning_sdk.inference.export import export_model
+
+        self._predictor.unload()  # exporting loads weights of its own, and there may be room for only one copy
+        return export_model(self.files, destination, merged=merged, dtype=dtype, check=check)
 
     def _chat_prompt(
-        self, prompt: str | Messages, context: str | None, examples: Sequence[InputOutputTextPair] | None, name: str
+        self, prompt: PromptInput, context: str | None, examples: Sequence[InputOutputTextPair] | None
     ) -> Prompt:
-        messages = as_messages(prompt, opening_messages(context, examples), name)
-        return chat_prompts(self._predictor.chat_format, [messages])[0]
+        chat = as_chat(prompt, opening_turns(context, examples))
+        return chat_prompts(self._predictor.chat_format, [chat])[0]
 
 
 class PromptedModel(RunnableModel):
     def predict(
         self,
-        prompt: str | Messages,
+        prompt: PromptInput,
         *,
         context: str | None = None,
         examples: Sequence[InputOutputTextPair] | None = None,
@@ -86,11 +123,11 @@ class PromptedModel(RunnableModel):
         of `GenerationConfig`, laid over `generation_config`.
         """
         config = GenerationConfig.of(generation_config, options)
-        return self._predictor.answer([self._chat_prompt(prompt, context, examples, "prompt")], config)[0]
+        return self._predictor.answer([self._chat_prompt(prompt, context, examples)], config)[0]
 
     def predict_streaming(
         self,
-        prompt: str | Messages,
+        prompt: PromptInput,
         *,
         context: str | None = None,
         examples: Sequence[InputOutputTextPair] | None = None,
@@ -99,7 +136,7 @@ class PromptedModel(RunnableModel):
     ) -> Iterator[TextGenerationResponse]:
         """Give the answer of `predict` piece by piece."""
         config = GenerationConfig.of(generation_config, options)
-        return self._predictor.stream(self._chat_prompt(prompt, context, examples, "prompt"), config)
+        return self._predictor.stream(self._chat_prompt(prompt, context, examples), config)
 
 
 class CodeModel(RunnableModel):
@@ -131,7 +168,7 @@ class CodeModel(RunnableModel):
 
     def _code_prompt(self, prefix: str, suffix: str | None, context: str | None) -> Prompt:
         if suffix is None or suffix == "":
-            return self._chat_prompt(prefix, context, None, "prefix")
+            return self._chat_prompt(prefix, context, None)
         if context:
             raise InvalidRequestError("Filling in the middle has no place for a context. Put it in the prefix.")
         return middle_prompt(self._predictor.chat_format, prefix, suffix)

@@ -1,0 +1,63 @@
+import json
+
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+from tuning_sdk.cli import main
+
+
+@pytest.fixture
+def run(tuned_folder):
+    def invoke(command, *arguments, stdin=None, code=0):
+        result = CliRunner().invoke(main, [command, *map(str, [tuned_folder(), *arguments])], input=stdin)
+        assert result.exit_code == code, result.output
+        return result.stderr if code else result.stdout
+
+    return invoke
+
+
+def test_predict_prints_the_answer(run):
+    assert run("predict", "drink?") == "café, 日本茶\n"
+    assert run("predict", "-", "--stop-sequences", "u", stdin="sky?\n") == "bl\n"
+    assert json.loads(run("predict", "sky?", "--max-output-tokens", 2, "--json")) == {
+        "prompt": "sky?",
+        "text": "bl",
+        "prompt_tokens": 42,
+        "output_tokens": 2,
+        "finish_reason": "length",
+    }
+
+
+def test_predict_answers_a_file_of_prompts(run, tmp_path):
+    (tmp_path / "asks.csv").write_text("id;Ticket\n1;agent?\n2;sum?\n")
+    arguments = ("predict", "--file", tmp_path / "asks.csv", "--columns", "input_text=Ticket")
+
+    assert run(*arguments) == "007\n=1+2\n"
+    assert run(*arguments, "--output", tmp_path / "replies.xlsx") == ""
+    assert pd.read_excel(tmp_path / "replies.xlsx", dtype=str).text.tolist() == ["007", "=1+2"]
+    assert "never overwritten" in run(*arguments, "--output", tmp_path / "asks.csv", code=2)
+
+
+def test_predict_explains_a_wrong_call(run):
+    assert "either a PROMPT or --file" in run("predict", code=2)
+    assert "top_p should be less" in run("predict", "hi", "--top-p", 2, code=2)
+    assert "The prompt is not valid" in run("predict", "-", stdin=b"\xff", code=2)
+
+
+def test_evaluate_prints_both_models_and_saves_the_rows(run, rows, tmp_path):
+    (data := tmp_path / "test.json").write_text(json.dumps(rows))
+
+    lines = run("evaluate", data, "--output", tmp_path / "rows.csv").splitlines()
+    report = json.loads(run("evaluate", data, "--json"))
+
+    assert ["Exact", "match", "0.0%", "100.0%"] in [line.split() for line in lines]
+    assert pd.read_csv(tmp_path / "rows.csv").tuned_reply[2] == "'=1+2"
+    assert (report["tuned"]["exact_match"], report["rows"][2]["tuned_reply"]) == (1, "=1+2")
+
+
+def test_export_reports_its_check(run, tmp_path):
+    assert "5 of 5 tokens alike" in run("export", tmp_path / "adapter", "--check-prompt", "sky?")
+    report = json.loads(run("export", tmp_path / "whole", "--merged", "--dtype", "float16", "--json"))
+
+    assert (report["merged"], report["dtype"], report["check"]["prompts"]) == (True, "float16", 3)
