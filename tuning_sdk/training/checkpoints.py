@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
@@ -56,7 +56,7 @@ class Progress(Frozen):
     model_config = ConfigDict(extra="ignore")
 
     step: int = 0
-    eval_losses: dict[int, float] = {}  # by step; step 0 is the base model
+    eval_losses: dict[int, float] = Field(default_factory=dict)  # by step; step 0 is the base model
 
     @property
     def best_step(self) -> int | None:

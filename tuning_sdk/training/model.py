@@ -33,6 +33,8 @@ def empty_model(config: dict[str, Any], dtype: torch.dtype, attention: str | Non
         attention = "eager"  # some releases of transformers would pick SDPA, which skips the cap
     with _parameters_on_meta():
         model = transformers.AutoModelForCausalLM.from_config(built, dtype=dtype, attn_implementation=attention)
+    if getattr(text_config, "_experts_implementation", None) == "auto":
+        model.set_experts_implementation("grouped_mm")  # the other choice copies an expert's weights for each token
     # The padding token can be a real one, such as the end of a turn, and its row has to learn like any other.
     model.get_input_embeddings().padding_idx = None
     return model.train()

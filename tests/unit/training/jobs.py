@@ -75,6 +75,9 @@ def stock_model(parameters, weights, **options):
         parameters.large_model_reference, dtype=torch.float32, attn_implementation="eager", **options
     ).eval()
     model.get_input_embeddings().padding_idx = None
+    for module in model.modules():
+        if type(module).__name__ == "Linear4bit":
+            module.train()  # for inference on a CPU it would round to bfloat16
     if parameters.method != "full":
         import_bitsandbytes()  # before peft does
         import peft

@@ -2,11 +2,13 @@
 
 import os
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from tuning_sdk.errors import JobFailedError
 from tuning_sdk.pipeline.parameters import PipelineParameters
@@ -32,6 +34,11 @@ class Group:
         # Long waits for the leader happen in this group, on the CPU, where NCCL's watchdog doesn't see them.
         control = dist.new_group(backend="gloo", timeout=timedelta(seconds=ranks.PATIENCE_SECONDS))
         return cls(device, dist.get_rank(), dist.get_world_size(), control)
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        assert dist.group.WORLD
+        return DeviceMesh.from_group(dist.group.WORLD, self.device.type)
 
     def largest(self, *values: int) -> list[int]:
         """Return the largest that any process gave of each value."""

@@ -5,7 +5,7 @@ not grow with their number.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,15 +59,6 @@ def place_weights(
         sources.append(source)
         return group.from_leader(source, empty, dtype)
 
-    def release_sources(unit: nn.Module) -> None:
-        # A CPU computes on the mapped file itself where it can.
-        kept = (*unit.parameters(), *masters.values(), *root.buffers())
-        in_use = {tensor.data_ptr() for tensor in kept if tensor is not None}
-        for source in sources:
-            if source is not None and source.data_ptr() not in in_use:
-                host_memory.discard(source)
-        sources.clear()
-
     def fill(empty: nn.Parameter) -> None:
         name, (module, attribute) = names[empty], owners[empty][0]
         value = read(empty, torch.float32 if name in masters else empty.dtype)
@@ -89,7 +80,7 @@ def place_weights(
             fill(empty)
         if sharded:
             _shard(unit, parameters, group)
-        release_sources(unit)
+        _release(sources, (*unit.parameters(), *masters.values(), *root.buffers()))
     placed = dict(model.named_parameters())
     return {
         name: TrainedWeight(placed[name], placed[name].detach().to_local() if master is None else master)
@@ -97,12 +88,18 @@ def place_weights(
     }
 
 
+def _release(sources: list[Tensor | None], kept: Iterable[Tensor | None]) -> None:
+    """Give back the host's pages of all that has been copied. A CPU computes on the mapped file itself if it can."""
+    in_use = {tensor.data_ptr() for tensor in kept if tensor is not None}
+    while sources:
+        if (source := sources.pop()) is not None and source.data_ptr() not in in_use:
+            host_memory.discard(source)
+
+
 def _shard(unit: nn.Module, parameters: PipelineParameters, group: Group) -> None:
-    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    assert torch.distributed.group.WORLD
-    mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, group.device.type)
+    mesh = group.mesh
     if parameters.method == "full":
         policy = MixedPrecisionPolicy(getattr(torch, parameters.dtype), torch.float32, cast_forward_inputs=False)
         fully_shard(unit, mesh=mesh, mp_policy=policy)
