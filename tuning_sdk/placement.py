@@ -3,8 +3,9 @@
 import os
 import re
 import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import islice
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from typing import Any, Literal, TypeGuard
 
 from tuning_sdk.errors import InvalidRequestError, did_you_mean
@@ -51,6 +52,7 @@ def allocate_replicas(
     *,
     first_port: int = FIRST_PORT,
     port_is_free: Callable[[int], bool] = lambda port: True,
+    taken_devices: Collection[tuple[str, int]] = (),
 ) -> list[Replica]:
     """Place replicas so that no two share a device or a port.
 
@@ -62,15 +64,18 @@ def allocate_replicas(
             or of the first host if this machine is not listed. `{"host": [[0, 1]]}` names each host's groups.
         first_port: The lowest port to give out.
         port_is_free: Says which ports may be given out.
+        taken_devices: The host and index of each device that something else has.
     """
     sizes = _Sizes(tensor_parallel=tensor_parallel, replica_num=replica_num, first_port=first_port)
     slots = _checked_hosts(hostfile) if isinstance(hostfile, Mapping) else read_hostfile(hostfile)
+    listed = {_machine_of(host): host for host in slots}
+    taken = {(listed[machine], index) for host, index in taken_devices if (machine := _machine_of(host)) in listed}
     if isinstance(device_map, str) and device_map == "auto":
         count = sizes.replica_num or 1
-        groups = _fill_hosts(slots, sizes.tensor_parallel, count)
+        groups = _fill_hosts(slots, taken, sizes.tensor_parallel, count)
     else:
-        named = _named_groups(slots, device_map)
-        _check_groups(slots, named, sizes.tensor_parallel, sizes.replica_num)
+        named = _named_groups(listed, device_map)
+        _check_groups(slots, taken, named, sizes.tensor_parallel, sizes.replica_num)
         count, groups = len(named), iter(named)
     ports = list(islice(_port_blocks(sizes.first_port, port_is_free), count))
     if len(ports) < count:
@@ -140,27 +145,33 @@ def _machine_of(hostname: str) -> str:
     return "localhost" if is_this_machine(hostname) else hostname.lower()
 
 
-def _fill_hosts(slots: Mapping[str, int], size: int, count: int) -> Iterator[tuple[str, list[int]]]:
-    if (room := sum(available // size for available in slots.values())) < count:
+def _fill_hosts(
+    slots: Mapping[str, int], taken: set[tuple[str, int]], size: int, count: int
+) -> Iterator[tuple[str, list[int]]]:
+    busy = Counter(host for host, index in taken if index < slots[host])
+    if (room := sum((available - busy[host]) // size for host, available in slots.items())) < count:
+        in_use = f", {busy.total()} of them in use" if busy else ""
         raise InvalidRequestError(
             f"Too few slots: replica_num={count} with tensor_parallel={size} needs {count * size}, {size} on one host "
-            f"for each replica. The hosts have {sum(slots.values())} slots, with room for {room} such replicas."
+            f"for each replica. The hosts have {sum(slots.values())} slots{in_use}, with room for {room} such replicas."
         )
-    return (
-        (host, list(range(first, first + size)))
-        for host, available in slots.items()
-        for first in range(0, available - size + 1, size)
-    )
+
+    def groups_on(host: str) -> Iterator[tuple[str, list[int]]]:
+        free = (index for index in range(slots[host]) if (host, index) not in taken)
+        while len(group := list(islice(free, size))) == size:
+            yield host, group
+
+    return chain.from_iterable(map(groups_on, slots))
 
 
-def _named_groups(slots: Mapping[str, int], device_map: object) -> list[tuple[str, list[int]]]:
-    listed = {_machine_of(host): host for host in slots}
+def _named_groups(listed: Mapping[str, str], device_map: object) -> list[tuple[str, list[int]]]:
+    hosts = list(listed.values())
     if not isinstance(device_map, Mapping):
-        device_map = {listed.get("localhost", next(iter(slots))): device_map}
+        device_map = {listed.get("localhost", hosts[0]): device_map}
     groups = []
     for name, devices in device_map.items():
         if (host := listed.get(_machine_of(str(name)))) is None:
-            hint = did_you_mean(str(name), slots) or f" It lists {', '.join(islice(slots, 20))}."
+            hint = did_you_mean(str(name), hosts) or f" It lists {', '.join(hosts[:20])}."
             raise InvalidRequestError(f'device_map names the host "{name}", which is not in the hostfile.{hint}')
         groups += [(host, group) for group in _groups_of(devices)]
     if not groups:
@@ -179,7 +190,11 @@ def _groups_of(devices: object) -> list[list[int]]:
 
 
 def _check_groups(
-    slots: Mapping[str, int], groups: Sequence[tuple[str, list[int]]], size: int, count: int | None
+    slots: Mapping[str, int],
+    taken: set[tuple[str, int]],
+    groups: Sequence[tuple[str, list[int]]],
+    size: int,
+    count: int | None,
 ) -> None:
     used = set()
     for host, devices in groups:
@@ -195,6 +210,8 @@ def _check_groups(
                 )
             if (host, device) in used:
                 raise InvalidRequestError(f"device_map uses device {device} of {host} twice.")
+            if (host, device) in taken:
+                raise InvalidRequestError(f"device_map names device {device} of {host}, which is already in use.")
             used.add((host, device))
     if count is not None and count != len(groups):
         raise InvalidRequestError(

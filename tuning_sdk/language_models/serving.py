@@ -1,7 +1,103 @@
 """Sizing a serving machine for a model, and deploying it."""
 
+import os
+from typing import TYPE_CHECKING, Literal
+
+from tuning_sdk.accelerators import AcceleratorType
+from tuning_sdk.errors import InvalidRequestError
 from tuning_sdk.language_models.pretrained import PretrainedModel
+from tuning_sdk.request import BackendName
+
+if TYPE_CHECKING:
+    from tuning_sdk.deployment import Deployment
+    from tuning_sdk.placement import DeviceMap, Hostfile
+    from tuning_sdk.planning.serving_report import LoadQuantization, ServingDtype, ServingRecommendation, ServingReport
+
+
+def _given(arguments: dict[str, object], *others: str) -> dict[str, object]:
+    return {name: value for name, value in arguments.items() if value is not None and name not in ("self", *others)}
 
 
 class ServableModel(PretrainedModel):
     """A model that can be put behind an OpenAI-compatible server."""
+
+    def recommend_serving(
+        self,
+        *,
+        max_context_length: int | str | None = None,
+        concurrency: int | None = None,
+        accelerator_type: AcceleratorType | None = None,
+        accelerator: str | None = None,
+        machine_type: str | None = None,
+        tensor_parallel: int | None = None,
+        dtype: "ServingDtype | None" = None,
+        quantization: "LoadQuantization | None" = None,
+        location: str | None = None,
+        machines_file: str | os.PathLike[str] | None = None,
+    ) -> "ServingReport":
+        """Find the Vertex AI machines worth serving this model on. It is free, and reads only the config.
+
+        Args:
+            max_context_length: Most tokens in a prompt and its reply. By default, the most that each machine holds.
+            concurrency: Requests of that full length that one replica must hold at once; 1 by default.
+            accelerator_type, accelerator, machine_type, tensor_parallel, dtype, quantization, location: Each narrows
+                the search to one value. `quantization="none"` rules quantizing out.
+            machines_file: Machines and prices that add to or correct the catalog.
+        """
+        arguments = _given(locals())
+        from tuning_sdk.deployment.sizing import recommend
+        from tuning_sdk.planning.serving_report import ServingRequest
+
+        return recommend(ServingRequest(**arguments), self.shape, self.files.reference)
+
+    def deploy(
+        self,
+        name: str | None = None,
+        *,
+        backend: BackendName = "local",
+        recommendation: "ServingRecommendation | ServingReport | None" = None,
+        replica_num: int | None = None,
+        tensor_parallel: int | None = None,
+        max_context_length: int | str | None = None,
+        dtype: "ServingDtype | None" = None,
+        quantization: "LoadQuantization | None" = None,
+        timeout_seconds: float | None = None,
+        hostfile: "Hostfile | None" = None,
+        device_map: "DeviceMap | None" = None,
+        engine: Literal["vllm", "transformers"] | None = None,
+        host: str | None = None,
+        port: int | None = None,
+        concurrency: int | None = None,
+        accelerator_type: AcceleratorType | None = None,
+        accelerator: str | None = None,
+        machine_type: str | None = None,
+        location: str | None = None,
+        machines_file: str | os.PathLike[str] | None = None,
+        max_usd_per_hour: float | None = None,
+        image_uri: str | None = None,
+    ) -> "Deployment":
+        """Serve this model, and return once it answers. It goes on after this program ends, until `remove()`.
+
+        Args:
+            name: What `tuning_sdk.get_deployment` finds it by.
+            backend: "local" serves on this machine's loopback, even where a project is named. "vertex" makes an
+                endpoint, which bills by the hour.
+            recommendation: On Vertex AI, a result of `recommend_serving`. By default the first, unquantized.
+            replica_num, tensor_parallel: Copies of the model, and the devices of each.
+            hostfile, device_map: Where local replicas go; see `tuning_sdk.placement.allocate_replicas`.
+            engine: The local server. By default vLLM where it is installed, and otherwise `transformers serve`.
+            host, port: Where a local deployment listens. By default a free port of 127.0.0.1.
+            max_usd_per_hour: Refuse an endpoint whose replicas together cost more.
+            image_uri: The endpoint's vLLM image, if not Model Garden's.
+
+        The other arguments are those of `recommend_serving`.
+        """
+        arguments = _given(locals(), "recommendation")
+        from tuning_sdk.deployment import DeploymentRequest, deploy
+        from tuning_sdk.planning.serving_report import ServingRecommendation, ServingReport
+
+        if isinstance(recommendation, ServingReport):
+            recommendation = recommendation.best
+        if not isinstance(recommendation, ServingRecommendation | None):
+            raise InvalidRequestError(f"recommendation should come from recommend_serving; got {recommendation!r:.80}.")
+        return deploy(DeploymentRequest(**arguments), self.files, self.shape, recommendation)

@@ -60,9 +60,16 @@ def test_a_map_without_hosts_means_this_machine_where_it_is_listed():
     assert places(allocate_replicas({"worker-1": 2, "localhost": 2}, device_map=1)) == [("localhost", [1])]
 
 
+def test_devices_in_use_are_passed_over():
+    replicas = allocate_replicas({"localhost": 5}, 2, 2, taken_devices=[("127.0.0.1", 1), ("elsewhere", 0)])
+    assert places(replicas) == [("localhost", [0, 2]), ("localhost", [3, 4])]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ({"device_map": 1, "taken_devices": [("worker-1", 1)]}, "already in use"),
+        ({"replica_num": 7, "taken_devices": [("worker-1", 1)]}, "7 slots, 1 of them in use"),
         ({"tensor_parallel": 2, "replica_num": 4}, "Too few slots.*room for 3"),
         ({"tensor_parallel": 7}, "Too few slots.*room for 0"),
         ({"device_map": {"worker1": [[0]]}}, 'not in the hostfile. Did you mean "worker-1"'),

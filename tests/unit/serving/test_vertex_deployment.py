@@ -1,0 +1,203 @@
+import json
+import shutil
+
+import openai
+import pytest
+from click.testing import CliRunner
+
+import tuning_sdk
+from tests.rehearsal.endpoints import Endpoints
+from tests.rehearsal.fixtures import rehearsal  # noqa: F401
+from tuning_sdk import settings
+from tuning_sdk.backends.vertex import api
+from tuning_sdk.cli import main
+from tuning_sdk.deployment import get_deployment, list_deployments, vertex
+from tuning_sdk.errors import (
+    CloudError,
+    CostLimitError,
+    DeploymentError,
+    InvalidRequestError,
+    NotFoundError,
+    QuotaError,
+    WaitTimeoutError,
+)
+from tuning_sdk.language_models import ChatModel
+from tuning_sdk.storage import locate
+
+
+@pytest.fixture
+def cloud(rehearsal):  # noqa: F811
+    return Endpoints(rehearsal)
+
+
+@pytest.fixture
+def model(tuned):
+    return ChatModel.from_pretrained(tuned.base)
+
+
+def leftovers(cloud):
+    stored = locate("gs://staging/tuning_sdk/deployments").children()
+    return [*cloud.billing, *cloud.resources, *cloud.rehearsal.models, *stored, *list_deployments()]
+
+
+def sent(cloud, verb):
+    (call,) = cloud.rehearsal.calls("POST", f":{verb}$")
+    return call.body
+
+
+def test_an_endpoint_gives_the_tuned_answer_and_can_be_removed_from_another_machine(
+    cloud, tuned, monkeypatch, tmp_path
+):
+    deployment = ChatModel.from_pretrained(tuned.folder).deploy("router", backend="vertex", replica_num=2)
+    assert deployment.state == "running"
+    assert sent(cloud, "deployModel")["deployedModel"]["dedicatedResources"] == {
+        "machineSpec": {"machineType": "g2-standard-4", "acceleratorType": "NVIDIA_L4", "acceleratorCount": 1},
+        "minReplicaCount": 2,
+        "maxReplicaCount": 2,
+    }
+    with openai.OpenAI(base_url=deployment.base_url, api_key="token") as client:
+        reply = client.chat.completions.create(model="router", messages=[{"role": "user", "content": tuned.question}])
+    assert (reply.choices[0].message.content, reply.usage.prompt_tokens) == (tuned.answer, tuned.prompt_tokens)
+
+    monkeypatch.setenv("TUNING_SDK_HOME", str(tmp_path))
+    (listed,) = json.loads(CliRunner().invoke(main, ["deployments", "list", "--json"]).stdout)
+    assert (listed["name"], listed["usd_per_hour"]) == ("router", pytest.approx(2 * 0.7068 * 1.15, abs=0.01))
+    assert get_deployment("router").predict(tuned.question).text == tuned.answer
+    assert CliRunner().invoke(main, ["deployments", "remove", "router"]).exit_code == 0
+    assert not leftovers(cloud)
+    assert deployment.state == "stopped"
+    with pytest.raises(NotFoundError):
+        get_deployment("router")
+
+
+def test_a_recommendation_is_deployed_as_it_was_quoted(cloud, model):
+    key = "projects/rehearsal/locations/us-central1/keyRings/r/cryptoKeys/k"
+    tuning_sdk.init(encryption_spec_key_name=key, service_account="serve@rehearsal.iam.gserviceaccount.com")
+    choice = model.recommend_serving(accelerator_type="TPU", max_context_length=1024, concurrency=4).best
+    assert choice.quota_allows
+    with model.deploy(backend="vertex", recommendation=choice):
+        uploaded, deployed = sent(cloud, "upload")["model"], sent(cloud, "deployModel")["deployedModel"]
+        assert set(choice.vllm_flags) <= set(uploaded["containerSpec"]["args"])
+        assert "tpu" in uploaded["containerSpec"]["imageUri"]
+        assert deployed["dedicatedResources"]["machineSpec"] == {"machineType": "ct6e-standard-1t"}
+        assert deployed["serviceAccount"].startswith("serve@")
+        assert all(made["encryptionSpec"] == {"kmsKeyName": key} for made in (uploaded, *cloud.resources.values()))
+    assert not leftovers(cloud)
+
+
+def test_an_adapter_that_sixteen_bits_would_lose_is_served_in_float32(cloud, tuned, tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    rounded = shutil.copytree(tuned.base, tmp_path / "base") / "model.safetensors"
+    save_file({name: tensor.bfloat16() for name, tensor in load_file(rounded).items()}, rounded, {"format": "pt"})
+    weights = shutil.copytree(tuned.folder, tmp_path / "faint") / "adapter_model.safetensors"
+    adapter = weights.with_name("adapter_config.json")
+    adapter.write_text(adapter.read_text().replace(str(tuned.base), str(rounded.parent)))
+    save_file({name: tensor * 0.01 for name, tensor in load_file(weights).items()}, weights)
+    with ChatModel.from_pretrained(weights.parent).deploy(backend="vertex"):
+        assert "--dtype=float32" in sent(cloud, "upload")["model"]["containerSpec"]["args"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"accelerator_type": "GPU"}, InvalidRequestError, 'bills by the hour.*add backend="vertex"'),
+        ({"backend": "vertex", "port": 8000}, InvalidRequestError, "port is for a local deployment"),
+        ({"backend": "vertex", "name": "../up"}, InvalidRequestError, "lower-case letters"),
+        ({"backend": "vertex", "replica_num": 3, "max_usd_per_hour": 2}, CostLimitError, r"\$2.44 an hour"),
+        ({"backend": "vertex", "replica_num": 65}, QuotaError, "Ask for 65 of CustomModelServingL4"),
+        ({"backend": "vertex", "location": "europe-west4"}, InvalidRequestError, "would leave its region"),
+    ],
+)
+def test_a_refused_request_makes_nothing(cloud, model, arguments, error, message):
+    with pytest.raises(error, match=message):
+        model.deploy(**arguments)
+    assert not cloud.rehearsal.calls("POST", "")
+    assert not leftovers(cloud)
+
+
+def test_a_recommendation_alone_does_not_start_a_bill(cloud, model):
+    with pytest.raises(InvalidRequestError, match='add backend="vertex"'):
+        model.deploy(recommendation=model.recommend_serving())
+    assert not cloud.rehearsal.calls("POST", "")
+
+
+def test_an_endpoint_needs_a_named_project(model):
+    with pytest.raises(InvalidRequestError, match="needs a project"):
+        model.deploy(backend="vertex")
+
+
+@pytest.mark.parametrize(
+    ("outcome", "error"),
+    [
+        ("Model server exited unexpectedly.", CloudError),
+        ("The following quotas are exceeded: CustomModelServingL4GPUsPerProjectPerRegion", QuotaError),
+        ("hangs", WaitTimeoutError),
+        ("finishes when cancelled", WaitTimeoutError),
+    ],
+)
+def test_a_failed_deployment_leaves_nothing(cloud, model, outcome, error):
+    cloud.outcome = outcome
+    with pytest.raises(error):
+        model.deploy(backend="vertex", timeout_seconds=0.05)
+    assert not leftovers(cloud)
+
+
+@pytest.mark.parametrize("call", [":upload$", "/endpoints$", ":deployModel$"])
+def test_a_lost_reply_leaves_nothing(cloud, model, call):
+    cloud.rehearsal.fail("POST", call, None, after_handling=True)
+    with pytest.raises(CloudError, match="No reply"):
+        model.deploy(backend="vertex")
+    assert not leftovers(cloud)
+
+
+def test_an_endpoint_that_never_answers_is_removed(cloud, model, monkeypatch):
+    monkeypatch.setattr(vertex, "FIRST_ANSWER_SECONDS", 0.05)
+    cloud.rehearsal.fail("POST", "/chat/completions", 500, "The engine died.", times=100)
+    with pytest.raises(DeploymentError, match="The engine died"):
+        model.deploy(backend="vertex")
+    assert not leftovers(cloud)
+
+
+def test_an_interrupt_leaves_nothing(cloud, model, monkeypatch):
+    cloud.outcome, wait = "finishes when cancelled", api.CloudApi.wait
+
+    def interrupted(self, operation, timeout_seconds):
+        if timeout_seconds == 1234:
+            raise KeyboardInterrupt
+        return wait(self, operation, timeout_seconds)
+
+    monkeypatch.setattr(api.CloudApi, "wait", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        model.deploy(backend="vertex", timeout_seconds=1234)
+    assert not leftovers(cloud)
+
+
+def test_a_failed_clean_up_says_so_and_can_be_finished_later(cloud, model):
+    cloud.outcome = "finishes when cancelled"
+    cloud.rehearsal.fail("POST", ":undeployModel", 403)
+    with pytest.raises(DeploymentError, match=r"may be billing\. Run: tuning-sdk deployments remove stuck"):
+        model.deploy("stuck", backend="vertex", timeout_seconds=0.05)
+    assert cloud.billing
+    get_deployment("stuck").remove()
+    assert not leftovers(cloud)
+
+
+def test_somebody_elses_endpoint_is_never_touched(cloud, model):
+    name = "projects/rehearsal/locations/us-central1/endpoints/router"
+    earlier = model.deploy("router", backend="vertex")
+    earlier.remove()
+    cloud.resources[name] = {"name": name, "deployedModels": [{"id": "7", "model": "theirs"}]}
+    with pytest.raises(InvalidRequestError, match="already a deployment"):
+        model.deploy("router", backend="vertex")
+    earlier.remove()
+    assert cloud.billing == [{"id": "7", "model": "theirs"}]
+    assert not list_deployments()
+
+
+def test_an_endpoint_is_listed_even_when_google_cannot_be_asked(cloud, model):
+    model.deploy("router", backend="vertex")
+    settings.reset()
+    cloud.rehearsal.fail("GET", "/endpoints/router", 403)
+    (listed,) = json.loads(CliRunner().invoke(main, ["deployments", "list", "--json"]).stdout)
+    assert (listed["name"], listed["state"]) == ("router", None)

@@ -1,0 +1,77 @@
+"""`tuning-sdk deployments`."""
+
+import click
+
+from tuning_sdk.cli.options import cloud_options
+from tuning_sdk.cli.output import console, json_option, print_json, printable, table
+from tuning_sdk.deployment import Deployment, get_deployment, list_deployments
+from tuning_sdk.deployment.base import DeploymentSummary
+from tuning_sdk.units import usd
+
+_COLUMNS = ("Name", "State", "Where", "Replicas", "Cost", "Base URL", "Model")
+
+
+@click.group()
+def command() -> None:
+    """List, show and remove deployments. For endpoints made from another machine, give --project and --location."""
+
+
+@command.command("list")
+@cloud_options
+@json_option
+def list_all(as_json: bool) -> None:
+    """List the deployments, newest first."""
+    summaries = [deployment.summary() for deployment in list_deployments()]
+    if as_json:
+        print_json(summaries)
+    else:
+        console().print(table(_COLUMNS, map(_row, summaries)) if summaries else "There are no deployments.")
+
+
+@command.command()
+@click.argument("name")
+@cloud_options
+@json_option
+def show(name: str, as_json: bool) -> None:
+    """Show a deployment, with the commands of its replicas on other hosts."""
+    show_deployment(get_deployment(name), as_json)
+
+
+@command.command()
+@click.argument("name")
+@cloud_options
+def remove(name: str) -> None:
+    """Stop a deployment's servers, or delete its endpoint. The tuned model stays."""
+    get_deployment(name).remove()
+    click.echo(f"Removed {name}.")
+
+
+def show_deployment(deployment: Deployment, as_json: bool) -> None:
+    summary = deployment.summary()
+    if as_json:
+        print_json(summary)
+        return
+    rows = [(name, value) for name, value in zip(_COLUMNS, _row(summary), strict=True) if value]
+    logs = [("Logs", deployment.folder.path)] if summary.backend == "local" else []
+    console().print(table(("", ""), [*rows, *logs, ("To remove", f"tuning-sdk deployments remove {summary.name}")]))
+    # Not through rich, which would break a long command over lines.
+    if remote := [replica for replica in summary.replicas if not replica.local]:
+        folder = deployment.folder.path / "model"
+        click.echo(printable(f"\n# The other hosts need {folder} at the same path. To copy it, follow links."))
+    for replica in remote:
+        click.echo(printable(f"\n# On {replica.hostname}:\n{replica.command}"))
+        if replica.tunnel:
+            click.echo(f"# On this machine:\n{replica.tunnel}")
+
+
+def _row(summary: DeploymentSummary) -> tuple[object, ...]:
+    hosts = ", ".join(dict.fromkeys(replica.hostname for replica in summary.replicas))
+    return (
+        summary.name,
+        summary.state or "unknown",
+        hosts or f"Vertex AI {summary.machine}",
+        summary.replica_num,
+        summary.usd_per_hour and f"{usd(summary.usd_per_hour)} an hour",
+        summary.base_url,
+        summary.model,
+    )
