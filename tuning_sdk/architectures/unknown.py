@@ -15,8 +15,9 @@ from tuning_sdk.architectures.shape import ModelShape, stated_dtype
 from tuning_sdk.errors import ModelError
 
 _DIMENSIONS = ("hidden_size", "num_hidden_layers", "vocab_size", "num_attention_heads", "intermediate_size")
-# Two lengths separate what grows with the tokens from what grows with their square.
-_SHORT, _LONG = 512, 1024
+# Two lengths separate what grows with the tokens from what grows with their square. With this many rows, the
+# weights' gradients, which do neither, are too small to count.
+_SHORT, _LONG, _ROWS = 256, 512, 4096
 
 
 def traced_shape(config: Mapping[str, Any]) -> ModelShape:
@@ -36,13 +37,18 @@ def _traced(config_text: str) -> ModelShape:
 
     config = json.loads(config_text)
     model_type = config["model_type"]
-    if model_type not in transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    tasks = transformers.models.auto.modeling_auto
+    if model_type in tasks.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        raise ModelError(f"{model_type} is an encoder, which fills in text. Tuning needs a model that continues it.")
+    if model_type not in tasks.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise ModelError(
             f'transformers {transformers.__version__} has no causal language model of the type "{model_type}". '
             "A model's own code is never run. Upgrade transformers, or choose another model."
         )
     try:
-        built = transformers.CONFIG_MAPPING[model_type].from_dict({k: v for k, v in config.items() if k != "quantization_config"})
+        built = transformers.CONFIG_MAPPING[model_type].from_dict(
+            {k: v for k, v in config.items() if k != "quantization_config"}
+        )
         text = built.get_text_config()
         _refuse_defaults(text, Config(config).nested("text_config") or Config(config))
         with torch.device("meta"):
@@ -53,7 +59,11 @@ def _traced(config_text: str) -> ModelShape:
         embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
         total = sum(weight.numel() for weight in model.parameters())
         in_layers = set(stack.parameters())
-        outer = [w for w in dict.fromkeys([*model.get_decoder().parameters(), head]) if w not in in_layers]
+        outer = [
+            w
+            for w in dict.fromkeys([*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()])
+            if w not in in_layers
+        ]
         layers = [replace(layer, trace=trace) for layer, trace in zip(layers, _trace(model, stack), strict=True)]
     except ModelError:
         raise
@@ -73,7 +83,9 @@ def _traced(config_text: str) -> ModelShape:
         outer_weights=tuple(Weight("outer", tuple(w.shape), "embedding" if w is embedding else "other") for w in outer),
         tied_embeddings=head is embedding,
         quantization=read_quantization(Config(config)),
-        logit_transform=any(getattr(text, name, None) for name in ("final_logit_softcapping", "logit_scale", "logits_scaling")),
+        logit_transform=any(
+            getattr(text, name, None) for name in ("final_logit_softcapping", "logit_scale", "logits_scaling")
+        ),
         max_positions=getattr(text, "max_position_embeddings", None),
         stored_dtype=stated_dtype(config),
     )
@@ -98,7 +110,9 @@ def _layer(module: Any, config: Any, index: int) -> Layer:
         path, dims = name.removesuffix(".weight"), tuple(parameter.shape)
         owner = module.get_submodule(name.rpartition(".")[0])
         if name.endswith(".weight") and isinstance(owner, nn.Linear | Conv1D):
-            weights.append(Weight(path, dims[::-1] if isinstance(owner, Conv1D) else dims, "linear", UNLISTED.adapts(path)))
+            weights.append(
+                Weight(path, dims[::-1] if isinstance(owner, Conv1D) else dims, "linear", UNLISTED.adapts(path))
+            )
         elif len(dims) == 3 and "expert" in name:
             weights.append(Weight(path, dims, "experts"))
             routed = Mlp(min(dims[1:]), experts=dims[0], active=getattr(config, "num_experts_per_tok", None) or dims[0])
@@ -113,10 +127,21 @@ def _layer(module: Any, config: Any, index: int) -> Layer:
     return Layer(tuple(weights), attention, routed=routed)
 
 
+def skip_causal_masks(model: Any) -> None:
+    """Keep a traced model from building the masks that a real one skips, having seen that they are only causal."""
+    import transformers
+
+    config = model.config.get_text_config()
+    if config._attn_implementation == "sdpa" and model._supports_attention_backend:
+        transformers.AttentionInterface.register("unmasked_sdpa", transformers.AttentionInterface()["sdpa"])
+        config._attn_implementation_internal = "unmasked_sdpa"
+
+
 def _trace(model: Any, stack: Any) -> list[Trace]:
     import torch
     from torch._subclasses.fake_tensor import FakeTensorMode
 
+    skip_causal_masks(model)
     for module in model.modules():  # the trainer turns a model's own dropout off
         for name, value in vars(module).copy().items():
             if isinstance(value, float) and (name == "p" or "drop" in name):
@@ -154,13 +179,15 @@ def _measure(model: Any, stack: Any, tokens: int) -> list[tuple[int, int]]:
         hidden.register_hook(lambda _: peaks.update({index: ledger.reset_peak()}))
 
     hooks = [layer.register_forward_pre_hook(lambda _, inputs: mark(inputs[0])) for layer in stack]
-    hooks.append(stack[-1].register_forward_hook(lambda _, __, out: mark(out if isinstance(out, torch.Tensor) else out[0])))
+    hooks.append(
+        stack[-1].register_forward_hook(lambda _, __, out: mark(out if isinstance(out, torch.Tensor) else out[0]))
+    )
     for weight in model.parameters():
         ledger.track(weight)
         if weight.requires_grad:
             hooks.append(weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None)))
     with ledger:
-        model.get_decoder()(input_ids=torch.zeros(1, tokens, dtype=torch.long), use_cache=False)[0].sum().backward()
+        model.get_decoder()(input_ids=torch.zeros(_ROWS, tokens, dtype=torch.long), use_cache=False)[0].sum().backward()
     for hook in hooks:
         hook.remove()
-    return [(floors[index + 1] - floors[index], peaks[index] - floors[index]) for index in range(len(stack))]
+    return [((floors[i + 1] - floors[i]) // _ROWS, (peaks[i] - floors[i]) // _ROWS) for i in range(len(stack))]

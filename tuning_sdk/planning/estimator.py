@@ -68,7 +68,7 @@ def estimate_memory(
             'Quantized weights can\'t be tuned in full. Use method="lora", or the original model.'
         )
     if accelerator_type != "TPU":
-        setup = Setup(method, given.lora_rank, dtype, given.max_context_length, on_cpu=accelerator_type is None)
+        setup = Setup(method, given.lora_rank, dtype, given.max_context_length, "gpu" if accelerator_type else "cpu")
         memory = memory_model(shape, setup, given.recipe or Recipe())
         return memory.estimate(tokens, recomputed, shards, workers=min(given.device_count, 8))
     if method == "qlora" or shape.quantization or recipe not in (None, Recipe()):

@@ -71,7 +71,8 @@ class _Search:
             self.depths = (min(pinned.recomputed_layers, depth),)
         self.model: MemoryModel | None = None
         if self.engine == "torch":
-            setup = Setup(job.method, job.lora_rank, self.dtype, job.workload.longest, on_cpu=not devices.kind)
+            device = "cpu" if not devices.kind else "gpu" if devices.bf16 else "old_gpu"
+            setup = Setup(job.method, job.lora_rank, self.dtype, job.workload.longest, device)
             self.model = memory_model(job.shape, setup, _our_recipe(job.lora_dropout))
 
     def _budgets(self) -> list[int]:

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field
 
+from tuning_sdk.architectures import Weight
 from tuning_sdk.validation import Number, Spec
 
 
@@ -22,10 +23,16 @@ class Recipe(Spec):
     lora_targets: tuple[str, ...] | None = Field(None, description="Module names, in place of the family's own.")
     autocast: bool = Field(False, description="Stock adapters multiply in 16 bits rather than 32.")
     float32_stream: bool = Field(False, description="Hidden states are 32-bit, as after peft's k-bit preparation.")
-    quantized_experts: bool = Field(False, description="QLoRA also quantizes experts, as before transformers 5.")
+    looped_experts: bool = Field(False, description="Experts are linear modules, as before transformers 5.")
     fsdp_version: Literal[1, 2] = Field(2, description="Which of torch's FSDP implementations shards the weights.")
 
     @classmethod
     def stock(cls, **changes: object) -> Self:
         """Return the recipe of transformers' Trainer with peft, FlashAttention and a model loaded in 16 bits."""
         return cls(**{"layers": "stock", "loss": "whole", "master_dtype": "model"} | changes)
+
+    def adapts(self, weight: Weight) -> bool:
+        """Say whether LoRA adapts a weight."""
+        if self.lora_targets is None:
+            return weight.adapted
+        return weight.kind == "linear" and weight.name.rpartition(".")[2] in self.lora_targets
