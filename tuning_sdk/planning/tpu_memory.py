@@ -18,7 +18,7 @@ UNTESTED_NOTE = (
 )
 
 LANES = 128  # the last axis of a TPU tile, of which rows and attention blocks are multiples
-_LONGEST_TREE_TOKENS = 8192
+LONGEST_TREE_TOKENS = 8192
 _SUBLANES = 8
 _SPARE = 0.15  # for the program, fragmentation and temporaries not counted here; a judgement
 _TPU_HOST_BYTES = 12 * 2**30  # torch, JAX, the TPU runtime and its compiler; a judgement
@@ -37,7 +37,7 @@ def block_tokens(row: int) -> int:
 
 def shares_prefixes(row: int) -> bool:
     """Say whether rows of this length are prefix trees. The kernel needs a tree's mask whole, and it is square."""
-    return row <= _LONGEST_TREE_TOKENS
+    return row <= LONGEST_TREE_TOKENS
 
 
 class Storage(NamedTuple):

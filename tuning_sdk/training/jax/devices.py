@@ -1,67 +1,77 @@
-"""Finding the job's devices, on one host or on all the hosts of a slice."""
+"""Finding the job's devices, on one host or on all the hosts of a slice. Nothing may have used JAX before."""
 
 import math
 import os
 import re
+from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh
 
 from tuning_sdk.errors import JobFailedError
 from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.training.engine import cpu_stands_in
 
 AXIS = "devices"
 
 
-def connect(parameters: PipelineParameters) -> Mesh:
-    """Join the job's other hosts and return all their devices. Nothing may have used JAX before."""
-    # This service would take SIGTERM away from the training loop, which saves a checkpoint on it.
-    jax.config.update("jax_enable_preemption_service", False)
-    if parameters.dtype == "float32":
-        jax.config.update("jax_default_matmul_precision", "highest")  # a TPU would round the factors to bfloat16
-    if parameters.accelerator_type and os.environ.get("TUNING_SDK_CPU_STANDS_IN") != "1":
-        devices = _tpu_devices(parameters)
+def job_mesh(parameters: PipelineParameters) -> Mesh:
+    """Join the job's other hosts and return all their devices."""
+    if parameters.accelerator_type and not cpu_stands_in():
+        mesh = tpu_mesh(multi_host=_slice_hosts(parameters.machine_type, parameters.tpu_topology) > 1)
     else:
-        devices = _simulated_devices(parameters.device_count)
-    if len(devices) != parameters.device_count:
+        mesh = simulated_mesh(parameters.device_count)
+    if mesh.size != parameters.device_count:
         raise JobFailedError(
-            f"The job was planned for {parameters.device_count} devices, but JAX sees {len(devices)}. "
+            f"The job was planned for {parameters.device_count} devices, but JAX sees {mesh.size}. "
             "Plan it for this machine, or start the worker on every host of the slice."
         )
-    return jax.make_mesh((len(devices),), (AXIS,), (AxisType.Auto,), devices=devices)
+    return mesh
 
 
-def slice_hosts(machine_type: str, topology: str) -> int:
-    """Count a slice's hosts. A machine type ends with the chips of one host, as ct5lp-hightpu-4t does."""
+def tpu_mesh(*, multi_host: bool) -> Mesh:
+    try:
+        if multi_host:
+            _join()
+        return _mesh(jax.devices("tpu"))
+    except (RuntimeError, ValueError) as error:
+        raise JobFailedError(
+            f'No TPU is visible. On a TPU VM, run pip install "jax[tpu]=={jax.__version__}" and leave JAX_PLATFORMS '
+            f"unset. From elsewhere, run the job on Vertex AI. JAX says: {error}"
+        ) from error
+
+
+def simulated_mesh(count: int) -> Mesh:
+    """Return `count` CPU devices, shared between the processes that the environment names."""
+    processes = int(os.environ.get("JAX_NUM_PROCESSES", "1"))
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", count // processes)
+    if processes > 1:
+        address = os.environ["JAX_COORDINATOR_ADDRESS"]
+        _join(
+            coordinator_address=address,
+            coordinator_bind_address=address,
+            num_processes=processes,
+            process_id=int(os.environ["JAX_PROCESS_ID"]),
+            cluster_detection_method="deactivate",
+        )
+    return _mesh(jax.devices())
+
+
+def _slice_hosts(machine_type: str, topology: str) -> int:
+    """A machine type ends with the chips of one host, as ct5lp-hightpu-4t does."""
     chips_per_host = re.search(r"-(\d+)t$", machine_type)
     if not (chips_per_host and topology):
         return 1
     return math.prod(map(int, topology.split("x"))) // int(chips_per_host[1])
 
 
-def _tpu_devices(parameters: PipelineParameters) -> list[jax.Device]:
-    try:
-        if slice_hosts(parameters.machine_type, parameters.tpu_topology) > 1:
-            jax.distributed.initialize()
-        return jax.devices("tpu")
-    except (RuntimeError, ValueError) as error:
-        raise JobFailedError(
-            f'The job needs a TPU, but JAX finds none. On a TPU VM, run: pip install "jax[tpu]=={jax.__version__}", '
-            f"and leave JAX_PLATFORMS unset. Elsewhere, run the job on Vertex AI. JAX says: {error}"
-        ) from error
+def _join(**cluster: Any) -> None:
+    # This service would take SIGTERM away from the training loop, which saves a checkpoint on it.
+    jax.config.update("jax_enable_preemption_service", False)
+    # Hosts come at different times, since each first pulls its image and its data.
+    jax.distributed.initialize(initialization_timeout=1800, **cluster)
 
 
-def _simulated_devices(count: int) -> list[jax.Device]:
-    processes = int(os.environ.get("JAX_NUM_PROCESSES", "1"))
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", count // processes)
-    if processes > 1:
-        address = os.environ["JAX_COORDINATOR_ADDRESS"]
-        jax.distributed.initialize(
-            address,
-            processes,
-            int(os.environ["JAX_PROCESS_ID"]),
-            coordinator_bind_address=address,
-            cluster_detection_method="deactivate",
-        )
-    return jax.devices()
+def _mesh(devices: list[Any]) -> Mesh:
+    return jax.make_mesh((len(devices),), (AXIS,), (AxisType.Auto,), devices=devices)

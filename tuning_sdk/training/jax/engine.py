@@ -18,14 +18,15 @@ from tuning_sdk.pipeline.records import Measurements
 from tuning_sdk.training import host_memory
 from tuning_sdk.training.adapter import attach_adapter, is_adapter, starting_weight
 from tuning_sdk.training.engine import FIRST_MOMENT, SECOND_MOMENT, StepResult
-from tuning_sdk.training.jax.devices import connect
+from tuning_sdk.training.jax.devices import job_mesh
 from tuning_sdk.training.jax.fitting import Fit, first_fit, layouts_to_try
 from tuning_sdk.training.jax.programs import Programs
 from tuning_sdk.training.jax.rows import Row, rounds_of
-from tuning_sdk.training.jax.shards import Arrays, Shards, zeros
+from tuning_sdk.training.jax.shards import Arrays, Shards, device_bytes, zeros
 from tuning_sdk.training.jax.translation import TranslatedModel
 from tuning_sdk.training.layout import Layout
-from tuning_sdk.training.model import empty_model, model_files, stored_weights
+from tuning_sdk.training.model import empty_model, model_files
+from tuning_sdk.training.weights import StoredWeights
 
 
 def programs_for(
@@ -48,7 +49,7 @@ class JaxEngine:
     def __init__(self, parameters: PipelineParameters, mesh: Mesh | None = None) -> None:
         """With no `mesh`, the engine starts JAX on the devices that the parameters name."""
         self._parameters = parameters
-        mesh = mesh or connect(parameters)
+        mesh = mesh or job_mesh(parameters)
         self._devices = mesh.local_devices
         self._on_tpu = self._devices[0].platform == "tpu"
         files = model_files(parameters)
@@ -56,7 +57,7 @@ class JaxEngine:
         self._shards = self._programs.shards
         self._frozen, self._gradients, *state = zeros((self._shards.frozen, *[self._shards.trained] * 4))
         self._state: dict[str, Arrays] = dict(zip(("", FIRST_MOMENT, SECOND_MOMENT), state, strict=True))
-        self._load(stored_weights(files))
+        self._load(StoredWeights(files, empty_model(files.config, torch.float32)))
         self._shrunk = False
 
     @property
@@ -67,11 +68,10 @@ class JaxEngine:
         # Every round has the same shapes, so what compiles and fits once does so to the end.
         layers = self._programs.model.config.num_hidden_layers
         layouts = list(layouts_to_try(Layout.planned(self._parameters), longest=len(longest.ids) - 1, layers=layers))
-        moments = jax.tree.leaves([self._state[FIRST_MOMENT], self._state[SECOND_MOMENT]])
         self._fit = first_fit(
             layouts,
             lambda layout: self._programs.accumulate(layout).lower().compile(),
-            other_bytes=sum(array.addressable_data(0).on_device_size_in_bytes() for array in moments),
+            other_bytes=device_bytes([self._state[FIRST_MOMENT], self._state[SECOND_MOMENT]]),
             limit_bytes=(self._devices[0].memory_stats() or {}).get("bytes_limit"),
         )
         self._shrunk = self._fit.layout != layouts[0]
@@ -146,8 +146,4 @@ class JaxEngine:
             label_weight=label_weight,
             seed=(self._parameters.seed, step),
         )
-        sharding = self._programs.by_device
-        return (
-            Row(*(jax.make_array_from_callback(field.shape, sharding, field.__getitem__) for field in rows))
-            for rows in rounds
-        ), tokens
+        return map(self._programs.place, rounds), tokens

@@ -48,7 +48,7 @@ def first_fit(
                 raise
             shortfall = str(error).splitlines()[0]
         else:
-            required = other_bytes + _program_bytes(program)
+            required = other_bytes + program_bytes(program)
             if limit_bytes is None or required <= limit_bytes:
                 return Fit(layout, program, required)
             shortfall = f"{required / 2**30:.2f} GiB needed, {limit_bytes / 2**30:.2f} usable"
@@ -64,7 +64,8 @@ def first_fit(
     )
 
 
-def _program_bytes(program: jax.stages.Compiled) -> int:
+def program_bytes(program: jax.stages.Compiled) -> int:
+    """Return what a program needs on each device, with its arguments."""
     sizes = program.memory_analysis()
     assert sizes is not None
     new_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes

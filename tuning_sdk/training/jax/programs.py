@@ -30,23 +30,20 @@ class Programs:
     def __init__(self, model: TranslatedModel, shards: Shards, *, interpret: bool) -> None:
         self.model, self.shards = model, shards
         self._interpret = interpret  # runs the TPU's attention kernel as plain JAX
-        self.by_device = NamedSharding(shards.mesh, PartitionSpec(AXIS))
+        self._by_device = NamedSharding(shards.mesh, PartitionSpec(AXIS))
         self._everywhere = NamedSharding(shards.mesh, PartitionSpec())
 
     def accumulate(self, layout: Layout) -> jax.stages.Traced:
         """(gradients, trained, frozen, round) -> (gradients with the round's added, its weighted loss)."""
         trained, frozen = self.shards.trained, self.shards.frozen
         arguments = (trained, trained, frozen, self._round(layout.micro_batch_tokens))
-        recompute = layout.recomputed_layers > 0
-        program = self._on_each_device(
-            partial(self._accumulate, recompute), arguments, (_specs(trained), PartitionSpec())
-        )
-        return jax.jit(program, donate_argnums=0).trace(*arguments)
+        accumulate = partial(self._accumulate, layout.recomputed_layers > 0)
+        return self._trace(accumulate, arguments, results=(_specs(trained), PartitionSpec()), donated=(0,))
 
     def score(self, length: int) -> jax.stages.Traced:
         """(trained, frozen, round) -> its weighted loss."""
         arguments = (self.shards.trained, self.shards.frozen, self._round(length))
-        return jax.jit(self._on_each_device(self._score, arguments, PartitionSpec())).trace(*arguments)
+        return self._trace(self._score, arguments, results=PartitionSpec(), donated=())
 
     def update(self, parameters: PipelineParameters) -> jax.stages.Traced:
         """(gradients, trained, first moments, second moments, step, rate) -> (the first four anew, the norm)."""
@@ -65,13 +62,23 @@ class Programs:
         results = (jax.tree.map(lambda leaf: leaf.sharding, state), self._everywhere)
         return jax.jit(update, donate_argnums=(0, 1, 2, 3), out_shardings=results).trace(*state, *scalars)
 
+    def place(self, rows: Row) -> Row:
+        """Give each of this host's devices its row of a round."""
+        return Row(*(jax.make_array_from_callback(field.shape, self._by_device, field.__getitem__) for field in rows))
+
     def _round(self, length: int) -> Row:
         fields = empty_round(length, self.shards.mesh.size)
-        return Row(*(jax.ShapeDtypeStruct(field.shape, field.dtype, sharding=self.by_device) for field in fields))
+        return Row(*(jax.ShapeDtypeStruct(field.shape, field.dtype, sharding=self._by_device) for field in fields))
 
-    def _on_each_device(self, function: Callable[..., Any], arguments: Any, results: Any) -> Callable[..., Any]:
-        mesh = self.shards.mesh
-        return jax.shard_map(function, mesh=mesh, in_specs=_specs(arguments), out_specs=results, check_vma=False)
+    def _trace(
+        self, on_each_device: Callable[..., Any], arguments: Any, *, results: Any, donated: tuple[int, ...]
+    ) -> jax.stages.Traced:
+        program = jax.shard_map(
+            on_each_device, mesh=self.shards.mesh, in_specs=_specs(arguments), out_specs=results, check_vma=False
+        )
+        # By default a TPU rounds the factors of a float32 product to bfloat16.
+        with jax.default_matmul_precision("highest" if self.shards.dtype == jnp.float32 else "default"):
+            return jax.jit(program, donate_argnums=donated).trace(*arguments)
 
     def _accumulate(self, recompute: bool, gradients: Arrays, trained: Arrays, frozen: Arrays, rows: Row) -> Any:
         row = Row(*(field[0] for field in rows))

@@ -97,6 +97,11 @@ def zeros(abstract: Any) -> Any:
     )()
 
 
+def device_bytes(arrays: Any) -> int:
+    """Return what a tree of arrays takes on each device, with the padding of its tiles."""
+    return sum(array.addressable_data(0).on_device_size_in_bytes() for array in jax.tree.leaves(arrays))
+
+
 def _to_numpy(tensor: torch.Tensor, dtype: Any) -> np.ndarray:
     if dtype == jnp.bfloat16:  # torch can't hand this type to numpy
         return tensor.to(torch.bfloat16).view(torch.int16).numpy().view(jnp.bfloat16)

@@ -1,0 +1,117 @@
+"""What the tests ask of JAX. Only the process of the `probes` fixture imports this."""
+
+import hashlib
+import math
+import re
+import tempfile
+from dataclasses import asdict
+from unittest import mock
+
+import jax
+import transformers
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.planning import tpu_memory
+from tuning_sdk.training.jax import devices, fitting, parity, translation
+from tuning_sdk.training.jax.engine import JaxEngine, programs_for
+from tuning_sdk.training.layout import Layout
+
+MESH = devices.simulated_mesh(4)
+
+
+def difference(config, *, examples=8, longest=70, longest_tree=tpu_memory.LONGEST_TREE_TOKENS, **settings):
+    settings = {"dtype": "float32", "sharding": "shard", "micro_batch_tokens": 128, "recomputed_layers": 1} | settings
+    sequences = parity.sample_sequences(examples, longest, vocabulary=300)
+    with mock.patch.object(tpu_memory, "LONGEST_TREE_TOKENS", longest_tree):
+        return asdict(parity.difference_from_stock(config, sequences, MESH, **settings))
+
+
+def lowered_for_tpu(config, device_kind, device_count, **settings):
+    """Lower all three programs for a chip that is not here."""
+    chip = AbstractDevice(device_kind, 1, "tpu")
+    mesh = AbstractMesh((device_count,), (devices.AXIS,), (AxisType.Auto,), abstract_device=chip)
+    parameters = PipelineParameters(sharding="shard", **settings)
+    programs, layout = programs_for(config, parameters, mesh, interpret=False), Layout.planned(parameters)
+    with jax.sharding.use_abstract_mesh(mesh):
+        traced = programs.accumulate(layout), programs.score(layout.micro_batch_tokens), programs.update(parameters)
+        texts = [each.lower(lowering_platforms=("tpu",)).as_text() for each in traced]
+    return {
+        "kernels": [set(re.findall(r'kernel_name = "splash_mha_([a-z]+)', text)) for text in texts],
+        "kept_bytes": _kept_bytes(traced[0].jaxpr.jaxpr),
+        "digest": hashlib.sha256("".join(texts).encode()).hexdigest(),
+    }
+
+
+def _kept_bytes(jaxpr):
+    """Sum what the scans over layers stack up for the backward pass."""
+    (on_each_device,) = jaxpr.eqns
+    scans = [each for each in on_each_device.params["jaxpr"].eqns if each.primitive.name == "scan"]
+    stacked = [result.aval for scan in scans for result in scan.outvars[scan.params["num_carry"] :]]
+    return sum(math.prod(each.shape) * each.dtype.itemsize for each in stacked)
+
+
+def argument_bytes(config, **settings):
+    """Return what XLA says that a device holds between programs: weights, gradients and both moments."""
+    parameters = PipelineParameters(**settings)
+    programs = programs_for(config, parameters, MESH, interpret=True)
+    accumulate, update = (
+        traced.lower().compile().memory_analysis()
+        for traced in (programs.accumulate(Layout.planned(parameters)), programs.update(parameters))
+    )
+    # The update takes four sets of equal size, of which the moments are two.
+    return accumulate.argument_size_in_bytes + update.argument_size_in_bytes // 2
+
+
+def runs_of(kinds):
+    return [(run.start, run.period, run.repeats) for run in translation.runs_of(kinds)]
+
+
+def layouts_to_try(tokens, recomputed, longest):
+    planned = Layout(micro_batch_tokens=tokens, recomputed_layers=recomputed)
+    layouts = fitting.layouts_to_try(planned, longest=longest, layers=32)
+    return [(layout.micro_batch_tokens, layout.recomputed_layers) for layout in layouts]
+
+
+def fit_within(config, share):
+    """Fit rows of 512 tokens, and then of less, to a device that has `share` of what the first need."""
+    programs = programs_for(config, PipelineParameters(dtype="float32"), MESH, interpret=True)
+    layouts = [Layout(micro_batch_tokens=tokens, recomputed_layers=2) for tokens in (512, 128)]
+
+    def fit(limit):
+        return fitting.first_fit(
+            layouts, lambda layout: _compiled(programs, repr(config), layout), other_bytes=0, limit_bytes=limit
+        )
+
+    limit = int(share * fit(None).required_bytes)
+    found = fit(limit)
+    return found.layout.micro_batch_tokens, found.required_bytes / limit
+
+
+_COMPILED = {}
+
+
+def _compiled(programs, key, layout):
+    if (key, layout) not in _COMPILED:
+        _COMPILED[key, layout] = programs.accumulate(layout).lower().compile()
+    return _COMPILED[key, layout]
+
+
+def steps_with_dropout(config, steps):
+    """Return the losses of the numbered steps and of two evaluations, with nothing learnt, and the compilations."""
+    sequences = parity.sample_sequences(8, 70, vocabulary=300)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config)).save_pretrained(
+            folder
+        )
+        settings = {"dtype": "float32", "micro_batch_tokens": 128, "lora_dropout": 0.5}
+        engine = JaxEngine(PipelineParameters(large_model_reference=folder, **settings), MESH)
+    engine.restore({name: each + 0.05 for name, each in engine.state(optimizer=False)}, optimizer=False)
+    engine.rehearse(sequences[0])
+    evaluations = [engine.evaluate(sequences)]
+    compilations = []
+    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compilations.append(event))
+    losses = [engine.train_step(sequences, step, 0.0).loss for step in steps]
+    engine.train_step(parity.sample_sequences(30, 120, vocabulary=300), 9, 0.0)
+    evaluations.append(engine.evaluate(sequences))
+    return losses, evaluations, sum("backend_compile" in event for event in compilations)

@@ -1,0 +1,117 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.tiny_models import DIMENSIONS, FAMILIES
+from tuning_sdk.architectures import ModelShape
+from tuning_sdk.errors import OutOfMemoryError
+from tuning_sdk.planning.tpu_memory import tpu_memory
+
+EIGHT_B = {
+    "model_type": "llama",
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
+MIXTURE = EIGHT_B | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "vocab_size": 32000}
+TINY = {"model_type": "llama", **DIMENSIONS}
+JOB = {"method": "lora", "lora_rank": 16, "dtype": "bfloat16", "micro_batch_tokens": 2048, "recomputed_layers": 32}
+
+
+def estimate(config=EIGHT_B, **changes):
+    settings = JOB | {"devices": 8, "sharding": "shard", "chip": "TPU v6e"} | changes
+    return tpu_memory(ModelShape.from_config(config), **settings)
+
+
+@pytest.mark.parametrize(
+    ("config", "device_kind", "changes"),
+    [
+        (EIGHT_B, "TPU v5 lite", {}),
+        (EIGHT_B, "TPU v6 lite", {}),
+        (EIGHT_B, "TPU7x", {}),
+        (EIGHT_B, "TPU7x", {"method": "full", "micro_batch_tokens": 16384}),
+        (MIXTURE, "TPU v6 lite", {"method": "full", "micro_batch_tokens": 640}),
+    ],
+)
+def test_the_step_lowers_for_each_chip_with_its_kernels(probes, config, device_kind, changes):
+    lowered = probes.lowered_for_tpu(config, device_kind, 8, **JOB | changes)
+    assert lowered["kernels"] == [{"fwd", "dq", "dkv"}, {"fwd"}, set()]
+    # Recomputation is on: all that is kept of a layer is its input, in 16 bits.
+    assert lowered["kept_bytes"] == 32 * (JOB | changes)["micro_batch_tokens"] * 4096 * 2
+
+
+@pytest.mark.parametrize("config", [EIGHT_B, MIXTURE])
+def test_the_estimate_knows_what_not_recomputing_keeps(probes, config):
+    kept = probes.lowered_for_tpu(config, "TPU v6 lite", 8, **JOB | {"recomputed_layers": 0})["kept_bytes"]
+    more = estimate(config, recomputed_layers=0).phases["backward"] - estimate(config).phases["backward"]
+    assert more == kept - 32 * 2048 * 4096 * 2
+
+
+@pytest.mark.parametrize(
+    ("config", "changes"),
+    [
+        (EIGHT_B, {"sharding": "shard"}),
+        pytest.param(EIGHT_B, {"sharding": "replicate"}, marks=pytest.mark.slow),
+        pytest.param(EIGHT_B, {"sharding": "shard", "method": "full"}, marks=pytest.mark.slow),
+        pytest.param(MIXTURE, {"sharding": "shard", "method": "full"}, marks=pytest.mark.slow),
+    ],
+)
+def test_resident_bytes_equal_the_compilers_argument_bytes(probes, config, changes):
+    changes = changes | {"micro_batch_tokens": 128}
+    memory = estimate(config, devices=4, **changes)
+    resident = memory.weights_bytes + memory.gradients_bytes + memory.optimizer_bytes
+    assert resident == pytest.approx(probes.argument_bytes(config, **JOB | changes), rel=1e-5)
+
+
+def test_the_parts_sum_to_the_peak_and_sharding_shrinks_them():
+    few, many = estimate(method="full", devices=8), estimate(method="full", devices=64)
+    assert sum(few.parts.values()) == few.required_bytes > few.peak_bytes == max(few.phases.values())
+    assert few.optimizer_bytes == pytest.approx(8 * many.optimizer_bytes, rel=0.01)
+    assert few.activations_bytes == many.activations_bytes
+
+
+def test_tiles_pad_a_small_rank_and_not_the_usual_one():
+    def padding(rank):
+        on_tpu, on_cpu = (estimate(lora_rank=rank, sharding="replicate", chip=chip) for chip in ("TPU v6e", ""))
+        return (on_tpu.peak_bytes - on_cpu.peak_bytes) / on_tpu.gradients_bytes
+
+    assert padding(16) == 0
+    assert padding(4) == 4  # 4 rows take a tile of 8, in the weights, their gradients and both moments
+
+
+def test_the_worker_halves_rows_and_then_recomputes(probes):
+    assert probes.layouts_to_try(2048, 0, longest=300) == [
+        *((tokens, 0) for tokens in (2048, 1024, 512, 384)),
+        *((tokens, 32) for tokens in (2048, 1024, 512, 384)),
+    ]
+    assert probes.layouts_to_try(100, 5, longest=129) == [(256, 32)]
+
+
+def test_a_program_too_large_for_the_device_is_shrunk_or_refused(probes):
+    assert probes.fit_within(TINY, share=1.0) == (512, 1.0)
+    tokens, used = probes.fit_within(TINY, share=0.9)
+    assert tokens == 128
+    assert used < 1
+    with pytest.raises(OutOfMemoryError, match=r"One row of 128 tokens .* Use more chips"):
+        probes.fit_within(TINY, share=0.01)
+
+
+@pytest.mark.slow
+def test_every_host_builds_the_same_program():
+    """Gemma 3 walks a set of strings, whose order is each process's own. These two seeds give both orders."""
+    config = {"model_type": "gemma3_text", **DIMENSIONS, **FAMILIES["gemma3_text"]}
+    code = (
+        "from tests.unit.tpu import probes; print(*{'sliding_attention', 'full_attention'}, sep='');"
+        f"print(probes.lowered_for_tpu({config}, 'TPU v6 lite', 8)['digest'])"
+    )
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": seed}).split()
+        for seed in ("0", "1")
+    )
+    assert first[0] != second[0]
+    assert first[1] == second[1]

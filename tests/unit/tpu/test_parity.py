@@ -1,0 +1,90 @@
+import pytest
+
+from tests.tiny_models import DIMENSIONS, FAMILIES
+from tuning_sdk.architectures import families
+from tuning_sdk.errors import ModelError
+
+TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+ON_TPU = [name for name, family in families.FAMILIES.items() if family.on_tpu]
+# Between them these have every feature of the families. The other pairs are slow only for their number.
+QUICK = {("gemma3", "lora"), ("gemma2", "full"), ("granite", "lora"), ("smollm3", "lora"), ("qwen3_moe", "full")}
+
+
+def config_of(model_type, **changes):
+    if model_type == "gemma3":
+        text = config_of("gemma3_text", num_hidden_layers=5, sliding_window_pattern=2)
+        return {"model_type": "gemma3", "text_config": text, "vision_config": TOWER, "mm_tokens_per_image": 4}
+    return {"model_type": model_type, **DIMENSIONS, **FAMILIES[model_type], **changes}
+
+
+def assert_exact(difference):
+    assert difference["loss"] < 1e-5
+    assert difference["gradient"] < 1e-5
+    assert difference["relative_gradient"] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("model_type", "method"),
+    [
+        pytest.param(name, method, marks=[] if (name, method) in QUICK else pytest.mark.slow)
+        for name in ON_TPU
+        for method in ("lora", "full")
+    ],
+)
+def test_each_family_offered_on_a_tpu_matches_the_stock_model(probes, model_type, method):
+    assert_exact(probes.difference(config_of(model_type), method=method))
+
+
+def test_rounds_add_up_on_replicas_that_recompute_nothing(probes):
+    config = config_of("qwen2")
+    assert_exact(probes.difference(config, examples=21, method="full", sharding="replicate", recomputed_layers=0))
+
+
+def test_rows_too_long_for_a_tree_are_packed_and_keep_their_window(probes):
+    config = config_of("mistral")
+    assert_exact(probes.difference(config, examples=12, longest=150, micro_batch_tokens=384, longest_tree=128))
+
+
+@pytest.mark.slow
+def test_a_tree_spans_attention_blocks_and_loss_chunks(probes):
+    assert_exact(probes.difference(config_of("gemma2"), examples=12, longest=300, micro_batch_tokens=640))
+
+
+@pytest.mark.slow
+def test_dense_layers_among_sparse_ones_and_sizes_that_devices_cannot_split(probes):
+    config = config_of("qwen3_moe", num_hidden_layers=3, mlp_only_layers=[0], vocab_size=321, intermediate_size=130)
+    assert_exact(probes.difference(config, method="full", recomputed_layers=0))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_type", "method"), [("gemma3_text", "lora"), ("llama", "full")])
+def test_bfloat16_stays_near_float32(probes, model_type, method):
+    difference = probes.difference(config_of(model_type), method=method, dtype="bfloat16")
+    assert difference["loss"] < 1e-2
+    assert 1e-4 < difference["relative_gradient"] < 0.1
+
+
+def test_attention_that_the_kernel_lacks_is_refused(probes):
+    with pytest.raises(ModelError, match="bidirectional attention"):
+        probes.difference(config_of("gemma3_text", use_bidirectional_attention=True))
+
+
+def test_dropout_follows_the_step_spares_evaluation_and_nothing_compiles_twice(probes):
+    losses, evaluations, compilations = probes.steps_with_dropout(config_of("llama"), steps=[1, 2, 1])
+    assert losses[0] == losses[2]
+    assert abs(losses[0] - losses[1]) > 1e-4
+    assert evaluations[0] == evaluations[1]
+    assert compilations == 0
+
+
+@pytest.mark.parametrize(
+    ("kinds", "runs"),
+    [
+        ("aaaa", [(0, 1, 4)]),
+        ("ababa", [(0, 2, 2), (4, 1, 1)]),
+        ("aaaaab" * 4 + "aa", [(0, 6, 4), (24, 1, 2)]),
+        ("baaacc", [(0, 1, 1), (1, 1, 3), (4, 1, 2)]),
+    ],
+)
+def test_repeating_layers_become_scans(probes, kinds, runs):
+    assert probes.runs_of(kinds) == runs

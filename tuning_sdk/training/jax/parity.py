@@ -1,0 +1,79 @@
+"""The engine's loss and gradients against those of the stock model, run by torch on one example at a time."""
+
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from jax.sharding import Mesh
+
+from tuning_sdk.datasets.examples import TokenSequence
+from tuning_sdk.datasets.packing import label_count
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.training.engine import ADAM_BETAS, FIRST_MOMENT
+from tuning_sdk.training.jax.engine import JaxEngine
+
+
+@dataclass(frozen=True)
+class Difference:
+    loss: float
+    gradient: float  # the largest in any element
+    relative_gradient: float  # the largest in any tensor, as a share of its norm
+
+
+def difference_from_stock(
+    config: dict[str, Any], sequences: list[TokenSequence], mesh: Mesh, **settings: Any
+) -> Difference:
+    """Take one step of a random model, with `settings` as its pipeline parameters. The reference is in float32."""
+    torch.manual_seed(0)
+    stock = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(**config), dtype=torch.float32, attn_implementation="eager"
+    )
+    with tempfile.TemporaryDirectory(prefix="tuning-sdk-") as folder:
+        stock.save_pretrained(folder)
+        parameters = PipelineParameters(large_model_reference=folder, max_grad_norm=1e9, **settings)
+        engine = JaxEngine(parameters, mesh)
+    # An adapter starts with B at zero, where A has no gradient to compare.
+    trained = {name: start + 0.02 * torch.randn_like(start) for name, start in engine.state(optimizer=False)}
+    engine.restore(trained, optimizer=False)
+    engine.rehearse(max(sequences, key=lambda sequence: len(sequence.ids)))
+    loss = engine.train_step(sequences, step=1, learning_rate=0.0).loss
+    state = dict(engine.state(optimizer=True))
+
+    expected_loss = _stock_step(stock, trained, sequences, parameters.lora_alpha / parameters.lora_rank)
+    expected = {name: torch.as_tensor(tensor.grad) for name, tensor in trained.items()}
+    errors = {name: state[FIRST_MOMENT + name] / (1 - ADAM_BETAS[0]) - expected[name] for name in trained}
+    return Difference(
+        loss=abs(loss - expected_loss),
+        gradient=float(torch.stack([error.abs().max() for error in errors.values()]).max()),
+        relative_gradient=float(torch.stack([errors[name].norm() / expected[name].norm() for name in trained]).max()),
+    )
+
+
+def sample_sequences(count: int, longest: int, vocabulary: int) -> list[TokenSequence]:
+    """Return random sequences of unequal lengths. All share a start, and pairs share more, some of it trained."""
+    random = np.random.default_rng(0)
+    ids = random.integers(3, vocabulary, (count, longest), dtype=np.int32)
+    ids[:, : longest // 5] = ids[0, : longest // 5]
+    ids[1::2, : longest // 2] = ids[:-1:2, : longest // 2]
+    lengths = np.linspace(longest, 0.6 * longest, count).astype(int)
+    return [TokenSequence(row[:size], np.arange(size) > 0.4 * longest) for row, size in zip(ids, lengths, strict=True)]
+
+
+def _stock_step(model: Any, trained: dict[str, torch.Tensor], sequences: list[TokenSequence], scale: float) -> float:
+    """Return the mean loss, and leave its gradients on `trained`. An adapter is merged into the weight it adapts."""
+    model.requires_grad_(False)
+    weights = {name: tensor.requires_grad_() for name, tensor in trained.items()}
+    for module in [name.removesuffix(".lora_A.weight") for name in trained if name.endswith(".lora_A.weight")]:
+        change = weights.pop(f"{module}.lora_B.weight") @ weights.pop(f"{module}.lora_A.weight")
+        weights[f"{module}.weight"] = model.get_parameter(f"{module}.weight") + scale * change
+    total = torch.zeros(())
+    for sequence in sequences:
+        ids, labelled = torch.from_numpy(sequence.ids).long(), torch.from_numpy(sequence.trained[1:])
+        logits = torch.func.functional_call(model, weights, ids[None]).logits[0, :-1]
+        total = total + torch.nn.functional.cross_entropy(logits[labelled], ids[1:][labelled], reduction="sum")
+    mean = total / label_count(sequences)
+    mean.backward()
+    return mean.item()
