@@ -54,7 +54,7 @@ class DetachedProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, **_import_path(), **(environment or {}), _TAG_VARIABLE: tag},
+                env={**os.environ, **(environment or {}), _TAG_VARIABLE: tag},
                 cwd=cwd,
                 start_new_session=True,
             )
@@ -75,12 +75,8 @@ class DetachedProcess:
         if self._members() or self._members(after_seconds=0.02):
             return True
         with contextlib.suppress(StorageError):  # a read-only folder
-            self.mark_ended()
+            self._write({})  # spares later callers the search
         return False
-
-    def mark_ended(self) -> None:
-        """Note that nothing is left running, which spares later callers the search."""
-        self._write({})
 
     def stop(self, grace_seconds: float = 10) -> None:
         """Send SIGTERM to every member, then SIGKILL to those that outlast the grace. Returns once all are gone."""
@@ -117,9 +113,8 @@ def _has_tag(pid: int, tag: str) -> bool:
         return False
 
 
-def _import_path() -> dict[str, str]:
-    """Let the child import this very package when it was found by way of `sys.path` and not installed."""
-    parent = Path(__file__).parent.parent
-    if parent.name in ("site-packages", "dist-packages"):
-        return {}
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(parent), os.environ.get("PYTHONPATH")]))}
+def log_tail(log: Path) -> str:
+    """Return the end of a program's output, under a heading that names the file."""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 1500))
+        return f"The end of {log}:\n{file.read().decode(errors='replace').strip()}"

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from tuning_sdk import settings
 from tuning_sdk.backends.base import RunStatus
-from tuning_sdk.errors import InvalidRequestError, StorageError, require_extra
+from tuning_sdk.errors import InvalidRequestError, JobFailedError, StorageError, require_extra
 from tuning_sdk.model_files import ModelFiles
 from tuning_sdk.pipeline.folder import JobFolder
 from tuning_sdk.pipeline.parameters import PipelineParameters
-from tuning_sdk.pipeline.records import JobRecord
-from tuning_sdk.processes import DetachedProcess, module_command
+from tuning_sdk.pipeline.records import ErrorRecord, JobRecord
+from tuning_sdk.processes import DetachedProcess, log_tail, module_command
 from tuning_sdk.storage import Location, locate
 
 _SECONDS_TO_START = 10  # between the client's writing job.json and its starting the process
@@ -43,17 +43,26 @@ class LocalBackend:
 
     def submit(self, folder: JobFolder, record: JobRecord) -> None:
         command = module_command("tuning_sdk.backends.local_runner", folder.root.uri)
-        run_process(folder, record).start(command, log=Path(folder.root.uri, "runs", "pipeline.log"))
+        _process_of(folder, record).start(command, log=_pipeline_log(folder), environment={"PYTHONSAFEPATH": "1"})
 
     def observe(self, folder: JobFolder, record: JobRecord) -> RunStatus:
-        process = run_process(folder, record)
+        process = _process_of(folder, record)
         if not process.started:
             return RunStatus(alive=time.time() - os.path.getmtime(folder.record.uri) < _SECONDS_TO_START)
-        return RunStatus(alive=process.alive())
+        if process.alive():
+            return RunStatus(alive=True)
+        if folder.status.is_file():
+            return RunStatus(alive=False)
+        cause = JobFailedError(f"The pipeline ended before the worker had started. {log_tail(_pipeline_log(folder))}")
+        return RunStatus(alive=False, error=ErrorRecord.of(cause))
 
     def cancel(self, folder: JobFolder, record: JobRecord) -> None:
-        run_process(folder, record).stop(_SECONDS_TO_CHECKPOINT)
+        _process_of(folder, record).stop(_SECONDS_TO_CHECKPOINT)
 
 
-def run_process(folder: JobFolder, record: JobRecord) -> DetachedProcess:
+def _pipeline_log(folder: JobFolder) -> Path:
+    return Path(folder.root.uri, "runs", "pipeline.log")
+
+
+def _process_of(folder: JobFolder, record: JobRecord) -> DetachedProcess:
     return DetachedProcess(Path(folder.root.uri, "runs", f"{record.run}.json"))

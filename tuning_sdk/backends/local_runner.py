@@ -14,6 +14,7 @@ from tuning_sdk.pipeline.template import TEMPLATE_PATH
 def main(job_folder: str) -> None:
     inputs = JobFolder(job_folder).read_record().parameters.model_dump()
     sys.executable = shlex.quote(sys.executable)  # kfp.local pastes it into a shell script as it is
+    sys.modules["docker"] = None  # type: ignore[assignment]  # else it takes any folder of that name for the package
     with tempfile.TemporaryDirectory(prefix="tuning-sdk-") as pipeline_root:
         local.init(runner=local.SubprocessRunner(use_venv=False), pipeline_root=pipeline_root)
         components.load_component_from_file(str(TEMPLATE_PATH))(**escape_text(inputs))

@@ -11,7 +11,7 @@ from urllib.parse import quote, unquote
 from tuning_sdk.errors import JobFailedError
 from tuning_sdk.pipeline.folder import JobFolder
 from tuning_sdk.pipeline.records import ErrorRecord, WorkerStatus
-from tuning_sdk.processes import module_command
+from tuning_sdk.processes import log_tail, module_command
 
 
 def escape_text(parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,5 +42,4 @@ def run_step(parameters: Mapping[str, Any], gcp_resources_path: str) -> None:
 def _cause(exit_code: int, log: Path) -> str:
     if exit_code == -signal.SIGKILL:
         return "The worker was killed, as happens when memory runs out. resume() goes on from the last checkpoint."
-    last_lines = log.read_bytes()[-2000:].decode(errors="replace").strip()
-    return f"The worker exited with {exit_code} and left no result. The end of {log}:\n{last_lines}"
+    return f"The worker exited with {exit_code} and left no result. {log_tail(log)}"
