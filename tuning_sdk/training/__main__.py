@@ -4,13 +4,16 @@ import logging
 import os
 import sys
 
-from tuning_sdk.pipeline.parameters import PipelineParameters
-from tuning_sdk.training.worker import run_worker
+from tuning_sdk.training.environment import restart_with_defaults
 
 
 def main() -> None:
     if len(sys.argv) != 2:
         sys.exit("Usage: python -m tuning_sdk.training PARAMETERS_JSON")
+    restart_with_defaults()
+    from tuning_sdk.pipeline.parameters import PipelineParameters
+    from tuning_sdk.training.worker import run_worker
+
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("tuning_sdk").setLevel(logging.INFO)
     code = run_worker(PipelineParameters.model_validate_json(sys.argv[1]))

@@ -78,7 +78,6 @@ def run_worker(parameters: PipelineParameters) -> int:
 
 
 def _train(parameters: PipelineParameters, signals: _Signals) -> int:
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     # Loading makes a million objects that live to the end, and collections would walk them again and again.
     gc.disable()
     from tuning_sdk.training.loop import TrainingLoop

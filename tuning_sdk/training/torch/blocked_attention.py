@@ -1,9 +1,10 @@
 """Attention over a prefix tree from plain matmuls: each block of queries meets only the keys that it can see.
 
-It beats torch's own kernel on a CPU, and runs on GPUs that are too old for FlexAttention. Only queries, keys and
-values are kept for the backward pass, so memory grows in step with the number of tokens.
+It beats torch's own kernel on a CPU, and runs on GPUs that are too old for FlexAttention. A block with many keys
+computes its weights again in the backward pass, so memory grows only in step with the number of tokens.
 """
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,26 +13,33 @@ from torch import Tensor
 
 from tuning_sdk.datasets.packing import Indices, PrefixTree
 
-CPU_BLOCK_TOKENS = 64
-GPU_BLOCK_TOKENS = 256
-# Matmul kernels are built for each shape, so lengths are rounded up to a multiple of this.
-ALIGNMENT = 16
+_KEY_ALIGNMENT = 32  # the CPU's softmax is half as fast on other lengths
+
+
+class Blocking(NamedTuple):
+    tokens: int  # most queries in a block
+    kept_keys: int  # a block with no more keys than this keeps its weights for the backward pass
+
+
+CPU_BLOCKING = Blocking(128, 1024)
+GPU_BLOCKING = Blocking(256, 0)
 
 
 class _Block(NamedTuple):
-    queries: slice
-    key_runs: list[slice]
-    masked: slice  # of the block's keys, those that some query can't see
-    bias: Tensor  # [queries, 1, masked keys]
+    size: int
+    key_runs: list[tuple[int, int]]  # the start and length of each
+    first_masked: int  # every query sees the keys before this one
+    bias: Tensor  # [queries, 1, keys from there on]
+    keeps_weights: bool
 
 
 class BlockedAttention:
     """Attends for the tokens at `queries`, which are in order; by default, for all."""
 
     def __init__(
-        self, tree: PrefixTree, device: torch.device, block_tokens: int, queries: Indices | None = None
+        self, tree: PrefixTree, device: torch.device, blocking: Blocking, queries: Indices | None = None
     ) -> None:
-        self._tree, self._device, self._block_tokens = tree, device, block_tokens
+        self._tree, self._device, self._blocking = tree, device, blocking
         self._queries = np.arange(len(tree)) if queries is None else queries
         self._blocks: dict[int | None, list[_Block]] = {}
 
@@ -42,12 +50,22 @@ class BlockedAttention:
         if window is not None and window > self._tree.positions.max():
             window = None
         if window not in self._blocks:
-            starts = range(0, len(self._queries), self._block_tokens)
-            self._blocks[window] = [self._block(start, window, query.dtype) for start in starts]
-        return _Attend.apply(query, key, value, self._blocks[window], scale, cap)
+            self._blocks[window] = [self._block(part[:, None], window, query.dtype) for part in self._query_blocks()]
+        return _Attend.apply(query, key, value, self._blocks[window], scale, cap, torch.is_grad_enabled())
 
-    def _block(self, start: int, window: int | None, dtype: torch.dtype) -> _Block:
-        tree, queries = self._tree, self._queries[start : start + self._block_tokens, None]
+    def _query_blocks(self) -> list[Indices]:
+        """Start a block where a long branch ends, since the next one has no use for its keys."""
+        size, queries = self._blocking.tokens, self._queries
+        drops = -np.diff(self._tree.positions[queries])
+        cuts = [0]
+        for cut in np.flatnonzero(drops >= size // 2) + 1:
+            if min(cut - cuts[-1], len(queries) - cut) >= size // 4:
+                cuts.append(cut)
+        stretches = (queries[start:stop] for start, stop in pairwise([*cuts, len(queries)]))
+        return [part for stretch in stretches for part in np.array_split(stretch, -(-len(stretch) // size))]
+
+    def _block(self, queries: Indices, window: int | None, dtype: torch.dtype) -> _Block:
+        tree = self._tree
 
         def visible(keys: Indices) -> Any:
             ancestors = (keys <= queries) & (queries < tree.subtree_end[keys])
@@ -55,85 +73,90 @@ class BlockedAttention:
                 ancestors if window is None else ancestors & (tree.positions[queries] - window < tree.positions[keys])
             )
 
-        stop = min(-(-(int(queries[-1, 0]) + 1) // ALIGNMENT) * ALIGNMENT, len(tree))
-        used = tree.subtree_end[:stop] > queries[0, 0]
+        used = tree.subtree_end[: queries[-1, 0] + 1 + _KEY_ALIGNMENT] > queries[0, 0]
         used[used] = visible(np.flatnonzero(used)).any(0)
-        used[np.flatnonzero(~used)[::-1][: -used.sum() % ALIGNMENT]] = True
+        spare = np.flatnonzero(~used)
+        nearest = np.argsort(np.abs(spare - queries[-1, 0]), kind="stable")
+        used[spare[nearest[: -used.sum() % _KEY_ALIGNMENT]]] = True
         hidden = ~visible(np.flatnonzero(used))
-        columns = np.flatnonzero(hidden.any(0))
-        first = int(columns[0]) // self._block_tokens * self._block_tokens if len(columns) else hidden.shape[1]
-        bias = np.where(hidden[:, None, first:], np.float32(-np.inf), np.float32(0))
+        first_masked = int(hidden.any(0).argmax()) // _KEY_ALIGNMENT * _KEY_ALIGNMENT
+        bias = np.where(hidden[:, None, first_masked:], np.float32(-np.inf), np.float32(0))
         edges = np.flatnonzero(np.diff(used, prepend=False, append=False)).reshape(-1, 2).tolist()
         return _Block(
-            slice(start, start + len(queries)),
-            [slice(*edge) for edge in edges],
-            slice(first, None),
+            len(queries),
+            [(start, stop - start) for start, stop in edges],
+            first_masked,
             torch.from_numpy(bias).to(dtype).to(self._device),
+            hidden.shape[1] <= self._blocking.kept_keys,
         )
 
 
 class _Attend(torch.autograd.Function):
-    """Within it, a block's queries are [key heads, tokens x heads for each key head, width]."""
+    """Within it, a block's rows are [key heads, queries x heads for each key head, width]."""
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[_Block], scale: float, cap: float | None
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        blocks: list[_Block],
+        scale: float,
+        cap: float | None,
+        training: bool,
     ) -> Tensor:
+        pairs, output = torch.stack([key.transpose(0, 1), value.transpose(0, 1)]), query.new_empty(query.shape)
+        kept = []
+        for block, queries, outputs in zip(blocks, *_cut(blocks, key.shape[1], query, output), strict=True):
+            keys, values = _gather(pairs, block).unbind()
+            weights, _ = _weights(queries.flatten(1, 2), keys, block, scale, cap)
+            outputs.copy_(torch.bmm(weights, values).view_as(outputs))
+            kept.append(weights if training and block.keeps_weights and not cap else None)
         ctx.blocks, ctx.scale, ctx.cap = blocks, scale, cap
-        pairs = torch.stack([key.transpose(0, 1), value.transpose(0, 1)])
-        ctx.save_for_backward(query, pairs)
-        output = query.new_empty(query.shape)
-        queries, outputs = (_by_key_head(tensor, key.shape[1]) for tensor in (query, output))
-        for block in blocks:
-            keys, values = _gather(pairs, block)
-            weights, _ = _weights(queries[:, block.queries].flatten(1, 2), keys, block, scale, cap)
-            target = outputs[:, block.queries]
-            target.copy_(torch.bmm(weights, values).view(target.shape))
+        ctx.save_for_backward(query, pairs, *kept)
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None, None]:
-        query, pairs = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, pairs, *kept = ctx.saved_tensors
         query_grad, pairs_grad = query.new_empty(query.shape), torch.zeros_like(pairs, dtype=torch.float32)
-        queries, grads, query_grads = (_by_key_head(tensor, pairs.shape[1]) for tensor in (query, grad, query_grad))
-        for block in ctx.blocks:
-            gathered = _gather(pairs, block)
-            keys, values = gathered
-            rows, rows_grad = queries[:, block.queries].flatten(1, 2), grads[:, block.queries].flatten(1, 2)
-            weights, squashed = _weights(rows, keys, block, ctx.scale, ctx.cap)
+        parts = _cut(ctx.blocks, pairs.shape[1], query, grad, query_grad)
+        for block, weights, queries, grads, query_grads in zip(ctx.blocks, kept, *parts, strict=True):
+            gathered, rows, rows_grad = _gather(pairs, block), queries.flatten(1, 2), grads.flatten(1, 2)
+            keys, values = gathered.unbind()
+            weights, squashed = _weights(rows, keys, block, ctx.scale, ctx.cap) if weights is None else (weights, None)
             scores_grad = torch._softmax_backward_data(torch.bmm(rows_grad, values.mT), weights, -1, weights.dtype)
             if squashed is not None:
                 scores_grad = torch.ops.aten.tanh_backward(scores_grad, squashed)
-            target = query_grads[:, block.queries]
-            target.copy_(torch.bmm(scores_grad, keys).view(target.shape))
-            gathered_grad = torch.empty_like(gathered)
-            torch.bmm(scores_grad.mT, rows, out=gathered_grad[0])
-            torch.bmm(weights.mT, rows_grad, out=gathered_grad[1])
-            parts = gathered_grad.split([run.stop - run.start for run in block.key_runs], 2)
-            for run, part in zip(block.key_runs, parts, strict=True):
-                pairs_grad[:, :, run].add_(part)
+            query_grads.copy_(torch.bmm(scores_grad, keys).view_as(query_grads))
+            torch.bmm(scores_grad.mT, rows, out=keys)  # their gradients take their place
+            torch.bmm(weights.mT, rows_grad, out=values)
+            runs_grads = gathered.float().split_with_sizes([length for _, length in block.key_runs], 2)
+            torch._foreach_add_([pairs_grad.narrow(2, *run) for run in block.key_runs], runs_grads)
         pairs_grad[0].mul_(ctx.scale)
         key_grad, value_grad = pairs_grad.transpose(1, 2).to(query.dtype, memory_format=torch.contiguous_format)
-        return query_grad.mul_(ctx.scale), key_grad, value_grad, None, None, None
+        return query_grad.mul_(ctx.scale), key_grad, value_grad, None, None, None, None
 
 
-def _by_key_head(tensor: Tensor, key_heads: int) -> Tensor:
-    return tensor.unflatten(1, (key_heads, -1)).transpose(0, 1)
+def _cut(blocks: list[_Block], key_heads: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    sizes = [block.size for block in blocks]
+    return [tensor.unflatten(1, (key_heads, -1)).transpose(0, 1).split_with_sizes(sizes, 1) for tensor in tensors]
 
 
 def _gather(pairs: Tensor, block: _Block) -> Tensor:
-    return torch.cat([pairs[:, :, run] for run in block.key_runs], 2)
+    return torch.cat([pairs.narrow(2, *run) for run in block.key_runs], 2)
 
 
 def _weights(
     rows: Tensor, keys: Tensor, block: _Block, scale: float, cap: float | None
 ) -> tuple[Tensor, Tensor | None]:
     """Return the attention weights and, under a soft cap, the scores' hyperbolic tangent."""
-    scores = rows.new_empty(*rows.shape[:2], keys.shape[1])
+    key_heads, key_count, _ = keys.shape
+    scores = rows.new_empty(key_heads, rows.shape[1], key_count)
     scores.baddbmm_(rows, keys.mT, beta=0, alpha=scale / (cap or 1))
     squashed = None
     if cap:
         squashed = scores.tanh_()
         scores = squashed * cap
-    scores.unflatten(1, (len(block.bias), -1))[..., block.masked].add_(block.bias)
+    scores.view(key_heads, block.size, -1, key_count)[..., block.first_masked :].add_(block.bias)
     return scores.softmax(-1), squashed

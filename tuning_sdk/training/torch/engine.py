@@ -3,7 +3,6 @@
 import gc
 import logging
 import math
-import os
 import platform
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -40,8 +39,6 @@ _IDLE = [TokenSequence(np.zeros(3, np.int32), np.array([False, False, True]))]
 
 class TorchEngine:
     def __init__(self, parameters: PipelineParameters) -> None:
-        # Lengths vary from step to step, and fixed segments would fragment. It is read at the first allocation.
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         if parameters.method == "qlora":
             import_bitsandbytes()
         self._parameters = parameters

@@ -90,14 +90,14 @@ def _cross_entropy(
             values.mul_(factor / (cap or 1))
         if cap:
             values.tanh_().mul_(cap)
-        log_probabilities = values.log_softmax(-1)
-        picked = log_probabilities.gather(1, targets)
-        total -= picked.sum()
+        probabilities = values.softmax(-1)
+        # Through the likeliest word, since the label's own probability may be too small for a float.
+        log_sums = values.amax(-1, keepdim=True) - probabilities.amax(-1, keepdim=True).log()
+        total += (log_sums - values.gather(1, targets)).sum()
         if grad is not None:
-            errors = log_probabilities.exp_().scatter_(1, targets, picked.expm1())
+            probabilities.scatter_(1, targets, probabilities.gather(1, targets) - 1)
             if cap:
-                errors.addcmul_(errors, values.square_(), value=-1 / cap**2)
-            grad[rows] = errors if scale == 1 else errors.mul_(scale)
-            del errors
-        del values, log_probabilities
+                probabilities.addcmul_(probabilities, values.square_(), value=-1 / cap**2)
+            grad[rows] = probabilities if scale == 1 else probabilities.mul_(scale)
+        del values, probabilities
     return total

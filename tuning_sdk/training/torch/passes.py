@@ -33,18 +33,15 @@ class Kernels:
     trims_last_layer: bool = False
 
 
+# A CPU's matmul kernels are built for each shape, and padding lets them be used again.
 CPU_KERNELS = Kernels(
-    partial(BlockedAttention, block_tokens=blocked_attention.CPU_BLOCK_TOKENS),
-    blocked_attention.ALIGNMENT,
-    blocked_attention.ALIGNMENT,
-    loss.CPU_CHUNKS,
-    trims_last_layer=True,
+    partial(BlockedAttention, blocking=blocked_attention.CPU_BLOCKING), 16, 16, loss.CPU_CHUNKS, trims_last_layer=True
 )
 GPU_KERNELS = Kernels(
     flex_attention.FlexAttention, flex_attention.BLOCK_TOKENS, flex_attention.LEAST_TOKENS, loss.GPU_CHUNKS
 )
 OLD_GPU_KERNELS = Kernels(
-    partial(BlockedAttention, block_tokens=blocked_attention.GPU_BLOCK_TOKENS),
+    partial(BlockedAttention, blocking=blocked_attention.GPU_BLOCKING),
     flex_attention.BLOCK_TOKENS,
     flex_attention.LEAST_TOKENS,
     loss.GPU_CHUNKS,

@@ -1,0 +1,24 @@
+"""Settings that libraries read only from the environment, and only as a process starts. The user's own come first."""
+
+import os
+import sys
+
+_DEFAULTS = {
+    # Huge pages for the heap: a fault for each 4 KiB of it slows the imports and the first steps.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # oneDNN keeps 0.7 MiB of kernels for each shape of matmul, by default for 1,024 shapes in each of two caches.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
+    "LRU_CACHE_CAPACITY": "256",
+    # Long enough to bridge the gap between two operations. With OpenMP's 300,000, threads on a busy machine spend
+    # their whole share of it waiting for each other.
+    "GOMP_SPINCOUNT": "5000",
+    # Lengths vary from step to step, which would fragment segments of fixed sizes.
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+}
+
+
+def restart_with_defaults() -> None:
+    """Replace this process with the same command, unless it has all the settings already."""
+    if not _DEFAULTS.keys() <= os.environ.keys():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], _DEFAULTS | dict(os.environ))
