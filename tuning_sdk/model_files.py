@@ -23,12 +23,17 @@ MODEL_FILE_PATTERNS = ("*.safetensors", "*.json", "*.jinja", "*.txt", "*.model")
 class ModelFiles:
     """Fetches each file when it is first asked for. All of a Hub model's files come from one commit."""
 
-    def __init__(self, reference: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, reference: str | os.PathLike[str], revision: str | None = None, *, hub_only: bool = False
+    ) -> None:
+        """With `hub_only`, the name comes from a stranger: it never means a path, nor tells whether one exists."""
         text = os.fspath(reference)
+        if hub_only and (not _HUB_ID.fullmatch(text) or ".." in text):
+            raise ModelError(f'"{text}" is not a Hub id such as "Qwen/Qwen3-8B".')
         self.in_cloud = text.startswith("gs://")
-        is_folder = bool(text) and Path(text).expanduser().is_dir()
+        is_folder = not hub_only and os.path.isdir(os.path.expanduser(text))
         self.on_hub = not (self.in_cloud or is_folder)
-        if self.on_hub and Path(text).is_file():
+        if self.on_hub and not hub_only and os.path.isfile(text):
             kind = "GGUF files are for inference only" if text.endswith(".gguf") else f"{text} is a file"
             raise ModelError(f"{kind}. Name the folder or the Hub id that has the model's config.json.")
         if self.on_hub and not (isinstance(reference, str) and _HUB_ID.fullmatch(text)):
