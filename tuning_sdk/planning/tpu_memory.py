@@ -26,13 +26,13 @@ _CPU_RUNTIME_BYTES = 1400 * 2**20  # the same without a TPU; measured with tiny 
 
 
 def row_tokens(tokens: int) -> int:
-    """Return the length of the shortest row that holds `tokens`."""
-    return _round_up(tokens, LANES)
+    """Return the length of the shortest row that holds `tokens` and divides into blocks large enough to be fast."""
+    return _round_up(tokens, LANES if tokens <= 4 * LANES else 2 * LANES if tokens <= 16 * LANES else 4 * LANES)
 
 
 def block_tokens(row: int) -> int:
     """Return the side of an attention block, which is also the number of labels in a chunk of the loss."""
-    return next(block for block in (4 * LANES, 2 * LANES, LANES) if row % block == 0)
+    return next(block for block in range(4 * LANES, 0, -LANES) if row % block == 0)
 
 
 def shares_prefixes(row: int) -> bool:

@@ -35,7 +35,7 @@ def estimate(config=EIGHT_B, **changes):
         (EIGHT_B, "TPU v6 lite", {}),
         (EIGHT_B, "TPU7x", {}),
         (EIGHT_B, "TPU7x", {"method": "full", "micro_batch_tokens": 16384}),
-        (MIXTURE, "TPU v6 lite", {"method": "full", "micro_batch_tokens": 640}),
+        (MIXTURE, "TPU v6 lite", {"method": "full", "micro_batch_tokens": 768}),
     ],
 )
 def test_the_step_lowers_for_each_chip_with_its_kernels(probes, config, device_kind, changes):
@@ -43,6 +43,11 @@ def test_the_step_lowers_for_each_chip_with_its_kernels(probes, config, device_k
     assert lowered["kernels"] == [{"fwd", "dq", "dkv"}, {"fwd"}, set()]
     # Recomputation is on: all that is kept of a layer is its input, in 16 bits.
     assert lowered["kept_bytes"] == 32 * (JOB | changes)["micro_batch_tokens"] * 4096 * 2
+
+
+def test_the_kernels_lower_in_float32_too(probes):
+    lowered = probes.lowered_for_tpu(TINY, "TPU v5 lite", 4, **JOB | {"dtype": "float32"})
+    assert lowered["kernels"][0] == {"fwd", "dq", "dkv"}
 
 
 @pytest.mark.parametrize("config", [EIGHT_B, MIXTURE])

@@ -42,12 +42,12 @@ def test_rounds_add_up_on_replicas_that_recompute_nothing(probes):
 
 def test_rows_too_long_for_a_tree_are_packed_and_keep_their_window(probes):
     config = config_of("mistral")
-    assert_exact(probes.difference(config, examples=12, longest=150, micro_batch_tokens=384, longest_tree=128))
+    assert_exact(probes.difference(config, examples=12, longest=220, micro_batch_tokens=768, longest_tree=128))
 
 
 @pytest.mark.slow
 def test_a_tree_spans_attention_blocks_and_loss_chunks(probes):
-    assert_exact(probes.difference(config_of("gemma2"), examples=12, longest=300, micro_batch_tokens=640))
+    assert_exact(probes.difference(config_of("gemma2"), examples=12, longest=300, micro_batch_tokens=768))
 
 
 @pytest.mark.slow
