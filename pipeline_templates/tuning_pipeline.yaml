@@ -13,6 +13,7 @@
 #    checkpoint_interval_steps: int [Default: 0.0]
 #    code_uri: str [Default: '']
 #    data_fingerprint: str [Default: '']
+#    data_uri: str [Default: '']
 #    default_context: str [Default: '']
 #    device_count: int [Default: 1.0]
 #    dtype: str [Default: 'bfloat16']
@@ -49,10 +50,12 @@
 #    reservation: str [Default: '']
 #    seed: int [Default: 0.0]
 #    service_account: str [Default: '']
+#    shard_uri: str [Default: '']
 #    sharding: str [Default: 'replicate']
 #    shuffle: bool [Default: True]
 #    stop_at: float [Default: 0.0]
 #    strategy: str [Default: 'standard']
+#    task: str [Default: 'tune']
 #    tensorboard_resource_id: str [Default: '']
 #    timeout_seconds: int [Default: 0.0]
 #    tpu_topology: str [Default: '']
@@ -93,6 +96,8 @@ components:
                 componentInputParameter: pipelinechannel--code_uri
               data_fingerprint:
                 componentInputParameter: pipelinechannel--data_fingerprint
+              data_uri:
+                componentInputParameter: pipelinechannel--data_uri
               device_count:
                 componentInputParameter: pipelinechannel--device_count
               dtype:
@@ -163,6 +168,8 @@ components:
                 componentInputParameter: pipelinechannel--seed
               service_account:
                 componentInputParameter: pipelinechannel--service_account
+              shard_uri:
+                componentInputParameter: pipelinechannel--shard_uri
               sharding:
                 componentInputParameter: pipelinechannel--sharding
               shuffle:
@@ -174,6 +181,8 @@ components:
                 componentInputParameter: pipelinechannel--stop_at
               strategy:
                 componentInputParameter: pipelinechannel--strategy
+              task:
+                componentInputParameter: pipelinechannel--task
               tensorboard_resource_id:
                 componentInputParameter: pipelinechannel--tensorboard_resource_id
               timeout_seconds:
@@ -215,6 +224,8 @@ components:
         pipelinechannel--code_uri:
           parameterType: STRING
         pipelinechannel--data_fingerprint:
+          parameterType: STRING
+        pipelinechannel--data_uri:
           parameterType: STRING
         pipelinechannel--device_count:
           parameterType: NUMBER_INTEGER
@@ -286,6 +297,8 @@ components:
           parameterType: NUMBER_INTEGER
         pipelinechannel--service_account:
           parameterType: STRING
+        pipelinechannel--shard_uri:
+          parameterType: STRING
         pipelinechannel--sharding:
           parameterType: STRING
         pipelinechannel--shuffle:
@@ -293,6 +306,8 @@ components:
         pipelinechannel--stop_at:
           parameterType: NUMBER_DOUBLE
         pipelinechannel--strategy:
+          parameterType: STRING
+        pipelinechannel--task:
           parameterType: STRING
         pipelinechannel--tensorboard_resource_id:
           parameterType: STRING
@@ -341,6 +356,8 @@ components:
                 componentInputParameter: pipelinechannel--code_uri
               data_fingerprint:
                 componentInputParameter: pipelinechannel--data_fingerprint
+              data_uri:
+                componentInputParameter: pipelinechannel--data_uri
               device_count:
                 componentInputParameter: pipelinechannel--device_count
               dtype:
@@ -411,6 +428,8 @@ components:
                 componentInputParameter: pipelinechannel--seed
               service_account:
                 componentInputParameter: pipelinechannel--service_account
+              shard_uri:
+                componentInputParameter: pipelinechannel--shard_uri
               sharding:
                 componentInputParameter: pipelinechannel--sharding
               shuffle:
@@ -422,6 +441,8 @@ components:
                 componentInputParameter: pipelinechannel--stop_at
               strategy:
                 componentInputParameter: pipelinechannel--strategy
+              task:
+                componentInputParameter: pipelinechannel--task
               tensorboard_resource_id:
                 componentInputParameter: pipelinechannel--tensorboard_resource_id
               timeout_seconds:
@@ -463,6 +484,8 @@ components:
         pipelinechannel--code_uri:
           parameterType: STRING
         pipelinechannel--data_fingerprint:
+          parameterType: STRING
+        pipelinechannel--data_uri:
           parameterType: STRING
         pipelinechannel--device_count:
           parameterType: NUMBER_INTEGER
@@ -534,6 +557,8 @@ components:
           parameterType: NUMBER_INTEGER
         pipelinechannel--service_account:
           parameterType: STRING
+        pipelinechannel--shard_uri:
+          parameterType: STRING
         pipelinechannel--sharding:
           parameterType: STRING
         pipelinechannel--shuffle:
@@ -541,6 +566,8 @@ components:
         pipelinechannel--stop_at:
           parameterType: NUMBER_DOUBLE
         pipelinechannel--strategy:
+          parameterType: STRING
+        pipelinechannel--task:
           parameterType: STRING
         pipelinechannel--tensorboard_resource_id:
           parameterType: STRING
@@ -588,6 +615,8 @@ components:
                 componentInputParameter: pipelinechannel--code_uri
               pipelinechannel--data_fingerprint:
                 componentInputParameter: pipelinechannel--data_fingerprint
+              pipelinechannel--data_uri:
+                componentInputParameter: pipelinechannel--data_uri
               pipelinechannel--device_count:
                 componentInputParameter: pipelinechannel--device_count
               pipelinechannel--dtype:
@@ -658,6 +687,8 @@ components:
                 componentInputParameter: pipelinechannel--seed
               pipelinechannel--service_account:
                 componentInputParameter: pipelinechannel--service_account
+              pipelinechannel--shard_uri:
+                componentInputParameter: pipelinechannel--shard_uri
               pipelinechannel--sharding:
                 componentInputParameter: pipelinechannel--sharding
               pipelinechannel--shuffle:
@@ -666,6 +697,8 @@ components:
                 componentInputParameter: pipelinechannel--stop_at
               pipelinechannel--strategy:
                 componentInputParameter: pipelinechannel--strategy
+              pipelinechannel--task:
+                componentInputParameter: pipelinechannel--task
               pipelinechannel--tensorboard_resource_id:
                 componentInputParameter: pipelinechannel--tensorboard_resource_id
               pipelinechannel--timeout_seconds:
@@ -713,6 +746,8 @@ components:
                 componentInputParameter: pipelinechannel--code_uri
               pipelinechannel--data_fingerprint:
                 componentInputParameter: pipelinechannel--data_fingerprint
+              pipelinechannel--data_uri:
+                componentInputParameter: pipelinechannel--data_uri
               pipelinechannel--device_count:
                 componentInputParameter: pipelinechannel--device_count
               pipelinechannel--dtype:
@@ -783,6 +818,8 @@ components:
                 componentInputParameter: pipelinechannel--seed
               pipelinechannel--service_account:
                 componentInputParameter: pipelinechannel--service_account
+              pipelinechannel--shard_uri:
+                componentInputParameter: pipelinechannel--shard_uri
               pipelinechannel--sharding:
                 componentInputParameter: pipelinechannel--sharding
               pipelinechannel--shuffle:
@@ -791,6 +828,8 @@ components:
                 componentInputParameter: pipelinechannel--stop_at
               pipelinechannel--strategy:
                 componentInputParameter: pipelinechannel--strategy
+              pipelinechannel--task:
+                componentInputParameter: pipelinechannel--task
               pipelinechannel--tensorboard_resource_id:
                 componentInputParameter: pipelinechannel--tensorboard_resource_id
               pipelinechannel--timeout_seconds:
@@ -835,6 +874,8 @@ components:
         pipelinechannel--code_uri:
           parameterType: STRING
         pipelinechannel--data_fingerprint:
+          parameterType: STRING
+        pipelinechannel--data_uri:
           parameterType: STRING
         pipelinechannel--device_count:
           parameterType: NUMBER_INTEGER
@@ -906,6 +947,8 @@ components:
           parameterType: NUMBER_INTEGER
         pipelinechannel--service_account:
           parameterType: STRING
+        pipelinechannel--shard_uri:
+          parameterType: STRING
         pipelinechannel--sharding:
           parameterType: STRING
         pipelinechannel--shuffle:
@@ -913,6 +956,8 @@ components:
         pipelinechannel--stop_at:
           parameterType: NUMBER_DOUBLE
         pipelinechannel--strategy:
+          parameterType: STRING
+        pipelinechannel--task:
           parameterType: STRING
         pipelinechannel--tensorboard_resource_id:
           parameterType: STRING
@@ -955,6 +1000,8 @@ components:
         code_uri:
           parameterType: STRING
         data_fingerprint:
+          parameterType: STRING
+        data_uri:
           parameterType: STRING
         device_count:
           parameterType: NUMBER_INTEGER
@@ -1026,6 +1073,8 @@ components:
           parameterType: NUMBER_INTEGER
         service_account:
           parameterType: STRING
+        shard_uri:
+          parameterType: STRING
         sharding:
           parameterType: STRING
         shuffle:
@@ -1035,6 +1084,8 @@ components:
         stop_at:
           parameterType: NUMBER_DOUBLE
         strategy:
+          parameterType: STRING
+        task:
           parameterType: STRING
         tensorboard_resource_id:
           parameterType: STRING
@@ -1082,6 +1133,8 @@ components:
           parameterType: STRING
         data_fingerprint:
           parameterType: STRING
+        data_uri:
+          parameterType: STRING
         device_count:
           parameterType: NUMBER_INTEGER
         dtype:
@@ -1152,6 +1205,8 @@ components:
           parameterType: NUMBER_INTEGER
         service_account:
           parameterType: STRING
+        shard_uri:
+          parameterType: STRING
         sharding:
           parameterType: STRING
         shuffle:
@@ -1161,6 +1216,8 @@ components:
         stop_at:
           parameterType: NUMBER_DOUBLE
         strategy:
+          parameterType: STRING
+        task:
           parameterType: STRING
         tensorboard_resource_id:
           parameterType: STRING
@@ -1205,32 +1262,33 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef train(\n    step_module: str,\n    gcp_resources: dsl.OutputPath(str),\
           \  # type: ignore[valid-type]\n    job_id: str,\n    output_dir: str,\n\
-          \    data_fingerprint: str,\n    code_uri: str,\n    backend: str,\n   \
-          \ accelerator_type: str,\n    machine_type: str,\n    accelerator_name:\
-          \ str,\n    accelerator_count: int,\n    tpu_topology: str,\n    replica_count:\
-          \ int,\n    engine: str,\n    dtype: str,\n    device_count: int,\n    sharding:\
-          \ str,\n    micro_batch_tokens: int,\n    recomputed_layers: int,\n    large_model_reference:\
-          \ str,\n    model_revision: str,\n    method: str,\n    lora_rank: int,\n\
-          \    lora_alpha: float,\n    lora_dropout: float,\n    train_steps: int,\n\
-          \    batch_size: int,\n    learning_rate: float,\n    learning_rate_multiplier:\
-          \ float,\n    warmup_steps: int,\n    weight_decay: float,\n    max_grad_norm:\
-          \ float,\n    seed: int,\n    shuffle: bool,\n    max_context_length: int,\n\
-          \    evaluation_data_uri: str,\n    evaluation_interval: int,\n    enable_early_stopping:\
-          \ bool,\n    enable_checkpoint_selection: bool,\n    tensorboard_resource_id:\
-          \ str,\n    checkpoint_interval_steps: int,\n    checkpoint_interval_seconds:\
-          \ float,\n    stop_at: float,\n    project: str,\n    location: str,\n \
-          \   tuned_model_location: str,\n    model_display_name: str,\n    strategy:\
-          \ str,\n    usd_per_hour: float,\n    max_cost_usd: float,\n    timeout_seconds:\
-          \ int,\n    boot_disk_gb: int,\n    fallbacks: str,\n    image_uri: str,\n\
-          \    hf_token_secret: str,\n    reservation: str,\n    network: str,\n \
-          \   service_account: str,\n    encryption_spec_key_name: str,\n    api_endpoint:\
-          \ str,\n) -> None:\n    \"\"\"Tunes the model: on this machine, or in a\
-          \ Vertex AI CustomJob made from the parameters.\"\"\"\n    parameters =\
-          \ dict(locals())\n    del parameters[\"step_module\"], parameters[\"gcp_resources\"\
-          ]\n\n    import importlib\n    import sys\n    import tempfile\n\n    with\
-          \ tempfile.TemporaryDirectory() as scratch:\n        if code_uri:\n    \
-          \        from google.cloud import storage\n\n            archive = f\"{scratch}/tuning_sdk.zip\"\
-          \n            storage.Blob.from_string(code_uri, client=storage.Client(project=project)).download_to_filename(archive)\n\
+          \    data_fingerprint: str,\n    code_uri: str,\n    task: str,\n    shard_uri:\
+          \ str,\n    data_uri: str,\n    backend: str,\n    accelerator_type: str,\n\
+          \    machine_type: str,\n    accelerator_name: str,\n    accelerator_count:\
+          \ int,\n    tpu_topology: str,\n    replica_count: int,\n    engine: str,\n\
+          \    dtype: str,\n    device_count: int,\n    sharding: str,\n    micro_batch_tokens:\
+          \ int,\n    recomputed_layers: int,\n    large_model_reference: str,\n \
+          \   model_revision: str,\n    method: str,\n    lora_rank: int,\n    lora_alpha:\
+          \ float,\n    lora_dropout: float,\n    train_steps: int,\n    batch_size:\
+          \ int,\n    learning_rate: float,\n    learning_rate_multiplier: float,\n\
+          \    warmup_steps: int,\n    weight_decay: float,\n    max_grad_norm: float,\n\
+          \    seed: int,\n    shuffle: bool,\n    max_context_length: int,\n    evaluation_data_uri:\
+          \ str,\n    evaluation_interval: int,\n    enable_early_stopping: bool,\n\
+          \    enable_checkpoint_selection: bool,\n    tensorboard_resource_id: str,\n\
+          \    checkpoint_interval_steps: int,\n    checkpoint_interval_seconds: float,\n\
+          \    stop_at: float,\n    project: str,\n    location: str,\n    tuned_model_location:\
+          \ str,\n    model_display_name: str,\n    strategy: str,\n    usd_per_hour:\
+          \ float,\n    max_cost_usd: float,\n    timeout_seconds: int,\n    boot_disk_gb:\
+          \ int,\n    fallbacks: str,\n    image_uri: str,\n    hf_token_secret: str,\n\
+          \    reservation: str,\n    network: str,\n    service_account: str,\n \
+          \   encryption_spec_key_name: str,\n    api_endpoint: str,\n) -> None:\n\
+          \    \"\"\"Tunes the model: on this machine, or in a Vertex AI CustomJob\
+          \ made from the parameters.\"\"\"\n    parameters = dict(locals())\n   \
+          \ del parameters[\"step_module\"], parameters[\"gcp_resources\"]\n\n   \
+          \ import importlib\n    import sys\n    import tempfile\n\n    with tempfile.TemporaryDirectory()\
+          \ as scratch:\n        if code_uri:\n            from google.cloud import\
+          \ storage\n\n            archive = f\"{scratch}/tuning_sdk.zip\"\n     \
+          \       storage.Blob.from_string(code_uri, client=storage.Client(project=project)).download_to_filename(archive)\n\
           \            sys.path.insert(0, archive)\n        importlib.import_module(step_module).run_step(parameters,\
           \ gcp_resources)\n\n"
         image: python:3.12.12-bookworm@sha256:c0abd0758831ad99b7a29e0c1a875da9c4abb9a2e3f21e2eeb585dbcadfb6cd0
@@ -1261,32 +1319,33 @@ deploymentSpec:
         - "\nimport kfp\nfrom kfp import dsl\nfrom kfp.dsl import *\nfrom typing import\
           \ *\n\ndef train(\n    step_module: str,\n    gcp_resources: dsl.OutputPath(str),\
           \  # type: ignore[valid-type]\n    job_id: str,\n    output_dir: str,\n\
-          \    data_fingerprint: str,\n    code_uri: str,\n    backend: str,\n   \
-          \ accelerator_type: str,\n    machine_type: str,\n    accelerator_name:\
-          \ str,\n    accelerator_count: int,\n    tpu_topology: str,\n    replica_count:\
-          \ int,\n    engine: str,\n    dtype: str,\n    device_count: int,\n    sharding:\
-          \ str,\n    micro_batch_tokens: int,\n    recomputed_layers: int,\n    large_model_reference:\
-          \ str,\n    model_revision: str,\n    method: str,\n    lora_rank: int,\n\
-          \    lora_alpha: float,\n    lora_dropout: float,\n    train_steps: int,\n\
-          \    batch_size: int,\n    learning_rate: float,\n    learning_rate_multiplier:\
-          \ float,\n    warmup_steps: int,\n    weight_decay: float,\n    max_grad_norm:\
-          \ float,\n    seed: int,\n    shuffle: bool,\n    max_context_length: int,\n\
-          \    evaluation_data_uri: str,\n    evaluation_interval: int,\n    enable_early_stopping:\
-          \ bool,\n    enable_checkpoint_selection: bool,\n    tensorboard_resource_id:\
-          \ str,\n    checkpoint_interval_steps: int,\n    checkpoint_interval_seconds:\
-          \ float,\n    stop_at: float,\n    project: str,\n    location: str,\n \
-          \   tuned_model_location: str,\n    model_display_name: str,\n    strategy:\
-          \ str,\n    usd_per_hour: float,\n    max_cost_usd: float,\n    timeout_seconds:\
-          \ int,\n    boot_disk_gb: int,\n    fallbacks: str,\n    image_uri: str,\n\
-          \    hf_token_secret: str,\n    reservation: str,\n    network: str,\n \
-          \   service_account: str,\n    encryption_spec_key_name: str,\n    api_endpoint:\
-          \ str,\n) -> None:\n    \"\"\"Tunes the model: on this machine, or in a\
-          \ Vertex AI CustomJob made from the parameters.\"\"\"\n    parameters =\
-          \ dict(locals())\n    del parameters[\"step_module\"], parameters[\"gcp_resources\"\
-          ]\n\n    import importlib\n    import sys\n    import tempfile\n\n    with\
-          \ tempfile.TemporaryDirectory() as scratch:\n        if code_uri:\n    \
-          \        from google.cloud import storage\n\n            archive = f\"{scratch}/tuning_sdk.zip\"\
-          \n            storage.Blob.from_string(code_uri, client=storage.Client(project=project)).download_to_filename(archive)\n\
+          \    data_fingerprint: str,\n    code_uri: str,\n    task: str,\n    shard_uri:\
+          \ str,\n    data_uri: str,\n    backend: str,\n    accelerator_type: str,\n\
+          \    machine_type: str,\n    accelerator_name: str,\n    accelerator_count:\
+          \ int,\n    tpu_topology: str,\n    replica_count: int,\n    engine: str,\n\
+          \    dtype: str,\n    device_count: int,\n    sharding: str,\n    micro_batch_tokens:\
+          \ int,\n    recomputed_layers: int,\n    large_model_reference: str,\n \
+          \   model_revision: str,\n    method: str,\n    lora_rank: int,\n    lora_alpha:\
+          \ float,\n    lora_dropout: float,\n    train_steps: int,\n    batch_size:\
+          \ int,\n    learning_rate: float,\n    learning_rate_multiplier: float,\n\
+          \    warmup_steps: int,\n    weight_decay: float,\n    max_grad_norm: float,\n\
+          \    seed: int,\n    shuffle: bool,\n    max_context_length: int,\n    evaluation_data_uri:\
+          \ str,\n    evaluation_interval: int,\n    enable_early_stopping: bool,\n\
+          \    enable_checkpoint_selection: bool,\n    tensorboard_resource_id: str,\n\
+          \    checkpoint_interval_steps: int,\n    checkpoint_interval_seconds: float,\n\
+          \    stop_at: float,\n    project: str,\n    location: str,\n    tuned_model_location:\
+          \ str,\n    model_display_name: str,\n    strategy: str,\n    usd_per_hour:\
+          \ float,\n    max_cost_usd: float,\n    timeout_seconds: int,\n    boot_disk_gb:\
+          \ int,\n    fallbacks: str,\n    image_uri: str,\n    hf_token_secret: str,\n\
+          \    reservation: str,\n    network: str,\n    service_account: str,\n \
+          \   encryption_spec_key_name: str,\n    api_endpoint: str,\n) -> None:\n\
+          \    \"\"\"Tunes the model: on this machine, or in a Vertex AI CustomJob\
+          \ made from the parameters.\"\"\"\n    parameters = dict(locals())\n   \
+          \ del parameters[\"step_module\"], parameters[\"gcp_resources\"]\n\n   \
+          \ import importlib\n    import sys\n    import tempfile\n\n    with tempfile.TemporaryDirectory()\
+          \ as scratch:\n        if code_uri:\n            from google.cloud import\
+          \ storage\n\n            archive = f\"{scratch}/tuning_sdk.zip\"\n     \
+          \       storage.Blob.from_string(code_uri, client=storage.Client(project=project)).download_to_filename(archive)\n\
           \            sys.path.insert(0, archive)\n        importlib.import_module(step_module).run_step(parameters,\
           \ gcp_resources)\n\n"
         image: python:3.12.12-bookworm@sha256:c0abd0758831ad99b7a29e0c1a875da9c4abb9a2e3f21e2eeb585dbcadfb6cd0
@@ -1323,6 +1382,8 @@ root:
               componentInputParameter: code_uri
             pipelinechannel--data_fingerprint:
               componentInputParameter: data_fingerprint
+            pipelinechannel--data_uri:
+              componentInputParameter: data_uri
             pipelinechannel--device_count:
               componentInputParameter: device_count
             pipelinechannel--dtype:
@@ -1393,6 +1454,8 @@ root:
               componentInputParameter: seed
             pipelinechannel--service_account:
               componentInputParameter: service_account
+            pipelinechannel--shard_uri:
+              componentInputParameter: shard_uri
             pipelinechannel--sharding:
               componentInputParameter: sharding
             pipelinechannel--shuffle:
@@ -1401,6 +1464,8 @@ root:
               componentInputParameter: stop_at
             pipelinechannel--strategy:
               componentInputParameter: strategy
+            pipelinechannel--task:
+              componentInputParameter: task
             pipelinechannel--tensorboard_resource_id:
               componentInputParameter: tensorboard_resource_id
             pipelinechannel--timeout_seconds:
@@ -1474,6 +1539,11 @@ root:
       data_fingerprint:
         defaultValue: ''
         description: The hash of the tokenised training data in the job folder.
+        isOptional: true
+        parameterType: STRING
+      data_uri:
+        defaultValue: ''
+        description: The folder of the tokenised data, if several jobs share it.
         isOptional: true
         parameterType: STRING
       default_context:
@@ -1656,6 +1726,11 @@ root:
         description: The account that the pipeline and its CustomJob run as.
         isOptional: true
         parameterType: STRING
+      shard_uri:
+        defaultValue: ''
+        description: 'For a trial of a sweep: the folder of the shard that runs it.'
+        isOptional: true
+        parameterType: STRING
       sharding:
         defaultValue: replicate
         description: Whether each device holds all the weights or a share.
@@ -1674,6 +1749,12 @@ root:
       strategy:
         defaultValue: standard
         description: How the machine is rented.
+        isOptional: true
+        parameterType: STRING
+      task:
+        defaultValue: tune
+        description: 'What the worker does: tune, benchmark inference, or run a sweep''s
+          trials.'
         isOptional: true
         parameterType: STRING
       tensorboard_resource_id:

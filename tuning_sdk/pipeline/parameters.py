@@ -14,6 +14,13 @@ from tuning_sdk.validation import Count, Frozen, Integer, Number, PositiveNumber
 Engine = Literal["torch", "jax"]
 Dtype = Literal["bfloat16", "float16", "float32"]
 Sharding = Literal["replicate", "shard"]
+Task = Literal["tune", "inference", "trials"]
+
+_WORKERS = {
+    "tune": "tuning_sdk.training",
+    "inference": "tuning_sdk.sweeps.inference_worker",
+    "trials": "tuning_sdk.sweeps.shard_worker",
+}
 
 
 class PipelineParameters(Frozen):
@@ -24,6 +31,9 @@ class PipelineParameters(Frozen):
     output_dir: str = Field("", description="The job folder: a path or a gs:// URI.")
     data_fingerprint: str = Field("", description="The hash of the tokenised training data in the job folder.")
     code_uri: str = Field("", description="The staged archive of the SDK. Empty for a local job.")
+    task: Task = Field("tune", description="What the worker does: tune, benchmark inference, or run a sweep's trials.")
+    shard_uri: str = Field("", description="For a trial of a sweep: the folder of the shard that runs it.")
+    data_uri: str = Field("", description="The folder of the tokenised data, if several jobs share it.")
 
     # The machine.
     backend: BackendName = Field("local", description="Where the job runs.")
@@ -91,3 +101,8 @@ class PipelineParameters(Frozen):
     service_account: str = Field("", description="The account that the pipeline and its CustomJob run as.")
     encryption_spec_key_name: str = Field("", description="The Cloud KMS key of the job and its model.")
     api_endpoint: str = Field("", description="The Vertex AI endpoint, if not the region's own.")
+
+    @property
+    def worker_module(self) -> str:
+        """The module that does the task. It runs once on each machine, with these parameters as JSON."""
+        return _WORKERS[self.task]
