@@ -8,7 +8,7 @@ from packaging.utils import canonicalize_name
 
 FOLDER = Path(__file__).parent.parent / "tuning_sdk/backends/vertex/requirements"
 GROUPS = {
-    "worker": ["torch", "transformers", "peft", "pydantic", "platformdirs", "psutil", "google-cloud-storage"],
+    "worker": ["torch", "transformers", "accelerate", "pydantic", "platformdirs", "psutil", "google-cloud-storage"],
     "jax": ["jax", "optax", "torchax"],
     "qlora": ["bitsandbytes"],
     "tensorboard": ["tensorboard"],

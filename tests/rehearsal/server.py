@@ -82,6 +82,7 @@ class Listener(ThreadingHTTPServer):
 class JsonServer:
     def __init__(self):
         self.requests, self.bugs, self.lock = [], [], threading.RLock()
+        self.latency_seconds = 0
         self._routes, self._faults = [], []
         self._listener = Listener(functools.partial(_Handler, self))
         self.url = self._listener.url
@@ -134,6 +135,7 @@ class _Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         request = Request(self.command, url.path, dict(parse_qsl(url.query)), body, dict(self.headers), time.time())
+        time.sleep(self._owner.latency_seconds)
         try:
             with self._owner.lock:
                 status, content = 200, json.dumps(self._owner.answer(request) or {})

@@ -37,7 +37,7 @@ _NOT_IN_THE_STEP = "google.cloud.aiplatform google.cloud.aiplatform_v1 torch num
 class PipelineRun:
     def __init__(self, resource):
         self.resource, self.process, self.cancelled = resource, None, False
-        self.parameters = resource["runtimeConfig"]["parameterValues"]
+        self.parameters = resource["runtimeConfig"].get("parameterValues", {})
 
     @property
     def state(self):

@@ -3,7 +3,6 @@ import json
 import pytest
 
 from tests import tiny_models
-from tests.rehearsal.fixtures import rehearsal  # noqa: F401
 from tuning_sdk.backends.vertex import api
 from tuning_sdk.language_models import TextGenerationModel
 

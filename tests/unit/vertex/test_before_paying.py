@@ -91,6 +91,7 @@ def test_the_bucket_may_have_a_prefix(rehearsal, tune, given, root):
                 "options": TuningOptions(reservation="projects/p/zones/us-east1-b/reservations/r"),
             },
         ),
+        ('Did you mean "us-central1"', {"tuned_model_location": "us-centrall1"}),
         ("network should", {"options": TuningOptions(network="default")}),
         ("service_account should", {"pipeline_parameters": {"service_account": "tuner"}}),
         (

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import tuning_sdk
-from tests.rehearsal.machines import NO_QUOTA, STOCK_OUT, fails, hangs, succeeds
+from tests.rehearsal.machines import NO_QUOTA, STOCK_OUT, fails, hangs, succeeds, timestamp
 from tests.rehearsal.server import wait_for
 from tuning_sdk.backends.vertex import launcher
 from tuning_sdk.backends.vertex.ledger import Ledger
@@ -160,6 +160,31 @@ def test_the_limit_stops_a_stuck_job_and_counts_every_run(rehearsal, two_machine
         job.resume().wait()
     assert job.resume(max_cost_usd=12).wait().state == "succeeded"
     assert timeouts(rehearsal) == pytest.approx([10_000, 7000, 2000], abs=5)
+
+
+def test_time_in_the_queue_is_not_counted(rehearsal, two_machines):
+    def waits_a_day(job):
+        job.resource.update(createTime=timestamp(-86_400), startTime=timestamp(-86_400))
+        wait_for(lambda: rehearsal.calls("GET", r"/customJobs/\d"))
+        job.end("FAILED", STOCK_OUT)
+
+    two_machines(waits_a_day, succeeds, max_cost_usd=10).wait()
+    assert timeouts(rehearsal) == [10_000, 5000]
+
+
+def test_a_job_that_the_list_does_not_show_yet_is_still_waited_for(rehearsal, two_machines, monkeypatch):
+    monkeypatch.setattr(launcher, "QUEUE_SECONDS", 0.2)
+    rehearsal.route("GET", ".*/customJobs", lambda request: {})
+    two_machines(hangs("PENDING", stopping_seconds=0.4), succeeds).wait()
+    first, second = rehearsal.custom_jobs
+    assert first.resource["endTime"] <= second.resource["createTime"]
+
+
+def test_a_job_on_a_reservation_rents_no_other_machine(rehearsal, two_machines):
+    options = TuningOptions(reservation="projects/p/zones/us-central1-a/reservations/ours")
+    with pytest.raises(StockOutError):
+        two_machines(fails(STOCK_OUT), options=options).wait()
+    assert len(rehearsal.custom_jobs) == 1
 
 
 def test_a_job_that_runs_into_its_timeout_says_so(tune):

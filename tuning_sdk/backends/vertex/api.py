@@ -66,6 +66,16 @@ def retrying(call: Callable[[], T], patience_seconds: float | None = None) -> T:
             time.sleep(pause)
 
 
+def unless_missing(call: Callable[[], T]) -> T | None:
+    """Return `None` where Google answers that there is no such resource."""
+    try:
+        return call()
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        return None
+
+
 def unanswered(error: Exception, name: str) -> TuningError:
     """Return the error for a call that got no reply. Fetching a token can fail for a moment, like any other call."""
     passing = getattr(error, "retryable", False) or isinstance(error.__cause__, TransportError)
@@ -112,7 +122,10 @@ class CloudApi:
 
     @cached_property
     def _session(self) -> requests.Session:
-        return AuthorizedSession(self.credentials)
+        session = AuthorizedSession(self.credentials)
+        for scheme in ("http://", "https://"):  # all of a region's quotas are read at once
+            session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=64))
+        return session
 
     def url(self, name: str, service: str = "aiplatform") -> str:
         host = f"{location_of(name)}-aiplatform" if service == "aiplatform" else service

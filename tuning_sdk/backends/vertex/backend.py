@@ -12,10 +12,10 @@ from tuning_sdk.backends.base import RunStatus
 from tuning_sdk.backends.vertex import bucket, pipeline_jobs, preflight, quota, registry, staging
 from tuning_sdk.backends.vertex.api import CloudApi, poll
 from tuning_sdk.backends.vertex.custom_jobs import STOPPING_SECONDS, CustomJobs
-from tuning_sdk.backends.vertex.failures import ApiError, shortage
+from tuning_sdk.backends.vertex.failures import shortage
 from tuning_sdk.backends.vertex.ledger import Ledger
 from tuning_sdk.backends.vertex.pipeline_jobs import PipelineJob
-from tuning_sdk.errors import InvalidRequestError, JobFailedError, TuningError
+from tuning_sdk.errors import InvalidRequestError, JobFailedError, TuningError, WaitTimeoutError
 from tuning_sdk.model_files import ModelFiles
 from tuning_sdk.pipeline.folder import JobFolder
 from tuning_sdk.pipeline.parameters import PipelineParameters
@@ -24,6 +24,7 @@ from tuning_sdk.settings import DEFAULT_LOCATION, Settings
 from tuning_sdk.storage import CloudLocation, Location
 
 logger = logging.getLogger(__name__)
+_PIPELINE_STOPPING_SECONDS = 20.0
 
 
 class VertexBackend:
@@ -97,7 +98,7 @@ class VertexBackend:
             return RunStatus(alive=True)
         ledger = Ledger.read(folder)
         # A launcher that was killed has left its CustomJob behind. The run is not over until that has stopped.
-        if ledger.unsettled and not all(job.ended for job in CustomJobs(self.api, record.parameters).cancel_live()):
+        if ledger.unsettled and not all(job.ended for job in self._custom_jobs(record, ledger).cancel_live()):
             return RunStatus(alive=True)
         error = ledger.error if ledger.run == record.run else None
         if error and ledger.trained:
@@ -113,19 +114,23 @@ class VertexBackend:
         return RunStatus(alive=False, cancelled=cancelled, error=error)
 
     def cancel(self, folder: JobFolder, record: JobRecord) -> None:
-        """Return once the pipeline and every CustomJob have ended."""
-        pipeline, jobs = self._pipeline(record), CustomJobs(self.api, record.parameters)
+        """Return once no CustomJob is alive, and as a rule the pipeline has ended too."""
+        ledger = Ledger.read(folder)
         try:
-            pipeline.cancel()
+            self._pipeline(record).cancel()
         finally:
             # Cancelling a pipeline doesn't reach a job that its step made. That job is the one that costs.
-            try:
-                if not self.api.signed_out:
-                    jobs.cancel_live()
-            except ApiError:
-                if Ledger.read(folder).unsettled:
-                    raise
-        poll(lambda: not self.observe(folder, record).alive or None, f"job {record.id} to stop", STOPPING_SECONDS)
+            if ledger.unsettled or not self.api.signed_out:
+                self._custom_jobs(record, ledger).cancel_live()
+        patience_seconds = STOPPING_SECONDS if ledger.unsettled else _PIPELINE_STOPPING_SECONDS
+        try:
+            poll(lambda: not self.observe(folder, record).alive or None, f"job {record.id} to stop", patience_seconds)
+        except WaitTimeoutError:
+            if ledger.unsettled:
+                raise
+            logger.warning(
+                "The pipeline of job %s is still stopping. It has no machine, and will rent none.", record.id
+            )
 
     def list_tuned_models(self, base_model: str) -> list[str]:
         """Return the Model Registry names of the models tuned from `base_model`, in every region that jobs named."""
@@ -142,6 +147,9 @@ class VertexBackend:
         if not self._settings.project:
             raise InvalidRequestError('Name a project first: tuning_sdk.init(project="..."), or pass --project.')
         return self._settings.project
+
+    def _custom_jobs(self, record: JobRecord, ledger: Ledger) -> CustomJobs:
+        return CustomJobs(self.api, record.parameters, ledger.open_names)
 
     def _pipeline(self, record: JobRecord) -> PipelineJob:
         return PipelineJob(self.api, self._settings.api_transport, record)

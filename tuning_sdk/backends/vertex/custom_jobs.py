@@ -1,15 +1,18 @@
 """A job's CustomJobs as Vertex AI reports them: finding them by label, and stopping them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 
 from tuning_sdk.backends.vertex import labels
-from tuning_sdk.backends.vertex.api import CloudApi, Json, location_of, poll, retrying
+from tuning_sdk.backends.vertex.api import CloudApi, Json, location_of, poll, retrying, unless_missing
 from tuning_sdk.backends.vertex.failures import ApiError
 from tuning_sdk.backends.vertex.job_spec import parent
 from tuning_sdk.pipeline.parameters import PipelineParameters
 
 STOPPING_SECONDS = 900.0
+_QUICKEST_START_SECONDS = 2.0
 _ENDED = ("SUCCEEDED", "FAILED", "CANCELLED", "EXPIRED", "PARTIALLY_SUCCEEDED")
 
 
@@ -27,11 +30,15 @@ class CustomJob:
         def unix_time(key: str) -> float | None:
             return datetime.fromisoformat(resource[key]).timestamp() if key in resource else None
 
+        state = resource.get("state", "").removeprefix("JOB_STATE_")
+        started_at, created_at = unix_time("startTime"), unix_time("createTime")
+        # Waiting is free. So a start time is not believed of a job that waits, or that is said to have had no wait.
+        at_once = started_at and created_at and 0 <= started_at - created_at < _QUICKEST_START_SECONDS
         return cls(
             name=resource["name"],
             attempt=int(resource.get("labels", {}).get(labels.ATTEMPT, 0)),
-            state=resource.get("state", "").removeprefix("JOB_STATE_"),
-            started_at=unix_time("startTime"),
+            state=state,
+            started_at=None if at_once or state in ("QUEUED", "PENDING") else started_at,
             ended_at=unix_time("endTime"),
             error=resource.get("error", {}).get("message", ""),
         )
@@ -52,19 +59,26 @@ class CustomJob:
 class CustomJobs:
     """The CustomJobs of one job, over all its runs."""
 
-    def __init__(self, api: CloudApi, parameters: PipelineParameters) -> None:
+    def __init__(self, api: CloudApi, parameters: PipelineParameters, known: Iterable[str]) -> None:
         self._api, self._job_id = api, parameters.job_id
+        self._known = set(known)
         self._collection = f"{parent(parameters)}/customJobs"
 
     def create(self, body: Json) -> CustomJob:
         """Ask once. The call has no request id, so repeating it blindly could start a second job."""
-        return CustomJob.parse(self._api.call("POST", self._collection, body))
+        job = CustomJob.parse(self._api.call("POST", self._collection, body))
+        self._known.add(job.name)
+        return job
 
     def get(self, name: str) -> CustomJob:
         return CustomJob.parse(self._api.call("GET", name))
 
     def all(self) -> list[CustomJob]:
-        return [CustomJob.parse(job) for job in self._api.list(self._collection, {labels.JOB: self._job_id})]
+        """Return the jobs with our label, and those known by name, since a list may lag."""
+        listed = unless_missing(lambda: self._api.list(self._collection, {labels.JOB: self._job_id})) or []
+        unlisted = self._known - {job["name"] for job in listed}
+        fetched = [unless_missing(partial(self._api.get, name)) for name in unlisted]
+        return [CustomJob.parse(job) for job in (*listed, *fetched) if job]
 
     def cancel(self, name: str) -> None:
         try:

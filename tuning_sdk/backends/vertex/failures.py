@@ -7,7 +7,7 @@ from tuning_sdk.errors import CloudError, JobFailedError, OutOfMemoryError, Quot
 
 EXIT_UNSUPERVISED = 73
 
-_QUOTA = re.compile(r"quota metrics exceed quota limits|quota.*custom_model_", re.I)
+_QUOTA = re.compile(r"quota metrics exceed quota limits|quotas are exceeded|quota.*custom_model_", re.I)
 _STOCK_OUT = re.compile(r"resources are insufficient in region|stockout|machine type temporarily unavailable", re.I)
 _EXIT_CAUSES = {
     EXIT_NO_DEPENDENCIES: "The machine could not install the pinned packages. It needs to reach PyPI; "

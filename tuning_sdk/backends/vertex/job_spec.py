@@ -24,7 +24,11 @@ def machine_choices(parameters: PipelineParameters) -> list[PipelineParameters]:
     with plain_errors(PipelineParameters, "fallbacks"):
         # The data has been put in one region, and stays there.
         others = [dict(parameters) | changes | {"location": parameters.location} for changes in fallbacks]
-        return [parameters, *map(PipelineParameters.model_validate, others)]
+        choices = [parameters, *map(PipelineParameters.model_validate, others)]
+    if parameters.reservation:  # it fits one machine, and whoever names it doesn't mean to rent another
+        return choices[:1]
+    # An image of the user's own has the packages for one kind of accelerator.
+    return [c for c in choices if not parameters.image_uri or c.accelerator_type == parameters.accelerator_type]
 
 
 def machine_label(parameters: PipelineParameters) -> str:

@@ -67,10 +67,10 @@ class Launcher:
     def __init__(self, parameters: PipelineParameters, gcp_resources: Path) -> None:
         self._parameters, self._gcp_resources = parameters, gcp_resources
         self._api = CloudApi(endpoint=parameters.api_endpoint)
-        self._jobs = CustomJobs(self._api, parameters)
         self._folder = JobFolder(parameters.output_dir)
         self._record = self._folder.read_record()
         self._ledger = Ledger.read(self._folder)
+        self._jobs = CustomJobs(self._api, parameters, self._ledger.open_names)
 
     def run(self) -> None:
         """Run the job to its end. However it ends, no CustomJob is left alive and the ledger has the reason."""
@@ -121,6 +121,7 @@ class Launcher:
             try:
                 return self._watch(attempt, machine)
             except StockOutError:
+                self._excuse_worker()
                 idle_preemptions = 0 if self._step() > step else idle_preemptions + 1
                 if machine.strategy != "spot" or attempt.started_at is None or idle_preemptions >= _IDLE_PREEMPTIONS:
                     raise
@@ -198,7 +199,8 @@ class Launcher:
             if overdue := self._overdue(attempt, machine, job):
                 attempt.outcome = str(overdue)
                 raise overdue
-            time.sleep(max(0.05, min(next(waits), (attempt.deadline or float("inf")) - time.time())))
+            pause, until_deadline = next(waits), -_since(attempt.deadline)
+            time.sleep(until_deadline if 0 < until_deadline < pause else pause)
         attempt.outcome = job.error or job.state.lower()
         if job.state != "SUCCEEDED":
             self._stop_if_cancelled()
@@ -265,10 +267,8 @@ class Launcher:
         """Stop whatever may be alive, from this run or an earlier one, and enter its final times."""
         if not self._ledger.attempts:
             return
-        # By name first: a list may lag, and a launcher that is being stopped has little time.
-        for attempt in self._ledger.attempts:
-            if attempt.name and attempt.ended_at is None:
-                self._jobs.cancel(attempt.name)
+        for name in self._ledger.open_names:  # before any listing: a launcher that is being stopped has little time
+            self._jobs.cancel(name)
         for job in self._jobs.stop_all():
             self._note(job)
         for attempt in self._ledger.attempts:
@@ -279,9 +279,9 @@ class Launcher:
         for attempt in self._ledger.attempts:
             if attempt.number == job.attempt:
                 attempt.name = job.name
-                attempt.started_at = job.started_at or attempt.started_at
+                attempt.started_at = attempt.started_at or job.started_at
                 if job.state == "RUNNING" and attempt.started_at is None:
-                    attempt.started_at = time.time()
+                    attempt.started_at = self._ledger.heartbeat_at  # when it was last known to be waiting
                 attempt.ended_at = (job.ended_at or attempt.ended_at or time.time()) if job.ended else None
 
     def _stop_if_cancelled(self) -> None:
@@ -295,6 +295,11 @@ class Launcher:
     def _step(self) -> int:
         status = self._folder.read_status()
         return status.step if status else 0
+
+    def _excuse_worker(self) -> None:
+        """A worker whose peers were preempted reports a lost connection. That must not pass for the job's error."""
+        if (status := self._folder.read_status()) and status.state in ("running", "failed"):
+            self._folder.write_status(status.model_copy(update={"state": "interrupted", "error": None}))
 
     def _publish_resources(self) -> None:
         """Give the console its links from the pipeline's step to the CustomJobs."""

@@ -76,6 +76,10 @@ class Ledger(BaseModel):
         return sum(attempt.cost_usd for attempt in self.attempts)
 
     @property
+    def open_names(self) -> list[str]:
+        return [attempt.name for attempt in self.attempts if attempt.name and attempt.ended_at is None]
+
+    @property
     def unsettled(self) -> bool:
         """Whether a CustomJob may still be alive."""
         return any(attempt.ended_at is None for attempt in self.attempts)

@@ -13,13 +13,13 @@ import requests
 from google.auth.exceptions import GoogleAuthError
 
 from tuning_sdk.backends.vertex import job_spec, labels
-from tuning_sdk.backends.vertex.api import REQUEST_SECONDS, CloudApi, Json, retrying, unanswered
+from tuning_sdk.backends.vertex.api import REQUEST_SECONDS, CloudApi, Json, retrying, unanswered, unless_missing
 from tuning_sdk.backends.vertex.failures import ApiError, refusal
 from tuning_sdk.errors import InvalidSpecError
 from tuning_sdk.pipeline.records import JobRecord
 
 T = TypeVar("T")
-OBSERVING_PATIENCE_SECONDS = 600.0
+_OUTAGE_SECONDS = 600.0  # the longest that waiting for a job outlives
 
 
 @cache
@@ -110,11 +110,8 @@ class PipelineJob:
 
     def get(self) -> PipelineState | None:
         """Return `None` if there is no such pipeline."""
-        try:
-            job = self._call(self._client.get_pipeline_job, {"name": self.name}, OBSERVING_PATIENCE_SECONDS)
-        except ApiError as error:
-            if error.status != 404:
-                raise
+        job = unless_missing(lambda: self._call(self._client.get_pipeline_job, {"name": self.name}, _OUTAGE_SECONDS))
+        if job is None:
             return None
         return PipelineState(job.state.name.removeprefix("PIPELINE_STATE_"), job.error.message)
 

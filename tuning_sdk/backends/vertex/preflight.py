@@ -2,10 +2,11 @@
 
 import re
 
+from tuning_sdk.accelerators import catalog
 from tuning_sdk.backends.vertex import hub_access, job_spec
 from tuning_sdk.backends.vertex.api import CloudApi, location_of
 from tuning_sdk.backends.vertex.failures import ApiError
-from tuning_sdk.errors import CloudError, CostLimitError, InvalidRequestError
+from tuning_sdk.errors import CloudError, CostLimitError, InvalidRequestError, did_you_mean
 from tuning_sdk.pipeline.parameters import PipelineParameters
 
 _NAME_FORMS = {
@@ -48,6 +49,7 @@ def _check_names(parameters: PipelineParameters) -> None:
 
 def _check_regions(parameters: PipelineParameters) -> None:
     region = parameters.location
+    _check_registry_region(parameters.tuned_model_location or region)
     if parameters.tensorboard_resource_id and (there := location_of(job_spec.tensorboard_name(parameters))) != region:
         raise InvalidRequestError(f"The TensorBoard is in {there} and the job in {region}. They must share a region.")
     if parameters.reservation and not (zone := parameters.reservation.split("/")[3]).startswith(f"{region}-"):
@@ -58,6 +60,16 @@ def _check_regions(parameters: PipelineParameters) -> None:
             raise InvalidRequestError(
                 f"The encryption key is in {key[1]} and the {user} in {location}. A key serves only its own region."
             )
+
+
+def _check_registry_region(region: str) -> None:
+    """A misspelt one would show only after the training had been paid for."""
+    if any(region in machine.regions for machine in catalog()):
+        return
+    from google.cloud.aiplatform.constants.base import SUPPORTED_REGIONS  # slow to import, so asked second
+
+    if region not in SUPPORTED_REGIONS:
+        raise InvalidRequestError(f'Vertex AI has no region "{region}".{did_you_mean(region, SUPPORTED_REGIONS)}')
 
 
 def _check_machine(parameters: PipelineParameters) -> None:

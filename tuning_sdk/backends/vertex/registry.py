@@ -7,7 +7,7 @@ serving container, and which container suits is not known until `deploy` has cho
 import re
 
 from tuning_sdk.backends.vertex import labels
-from tuning_sdk.backends.vertex.api import CloudApi, retrying
+from tuning_sdk.backends.vertex.api import CloudApi, retrying, unless_missing
 from tuning_sdk.backends.vertex.failures import ApiError
 from tuning_sdk.backends.vertex.job_spec import encryption
 from tuning_sdk.errors import NotFoundError
@@ -49,12 +49,8 @@ def list_models(api: CloudApi, project: str, locations: list[str], base_model: s
 
 
 def model_uri(api: CloudApi, name: str) -> str:
-    try:
-        model = api.get(name)
-    except ApiError as error:
-        if error.status != 404:
-            raise
-        raise NotFoundError(f"The Model Registry has no {name}. list_tuned_model_names() gives those it has.") from None
+    if (model := unless_missing(lambda: api.get(name))) is None:
+        raise NotFoundError(f"The Model Registry has no {name}. list_tuned_model_names() gives those it has.")
     line = re.search(rf"^{_FILES_LINE}(gs://.+)$", model.get("description", ""), re.MULTILINE)
     if not (uri := line[1].strip() if line else model.get("artifactUri")):
         raise NotFoundError(

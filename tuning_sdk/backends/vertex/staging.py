@@ -17,7 +17,8 @@ _MODEL_FILES = (
     "*.safetensors",
     "*.safetensors.index.json",
     "config.json",
-    "*_config.json",
+    "generation_config.json",
+    "*processor_config.json",
     "tokenizer*.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -25,7 +26,8 @@ _MODEL_FILES = (
     "merges.txt",
     "*.model",
     "chat_template.*",
-    "tuning_sdk*.json",
+    "tuning.json",
+    "tuning_chat_format.json",
 )
 _COMPLETE = "staged"
 
