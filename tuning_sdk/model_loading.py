@@ -1,7 +1,9 @@
 """Loading weights. Training and prediction both load here, so that an adapter meets the model it was trained on."""
 
+import json
 import logging
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +44,8 @@ def load_causal_lm(
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     # Some releases of transformers pick SDPA for these models, which skips the cap without a word.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    auto_class: Any = transformers.AutoModelForCausalLM  # its annotation leaves out the report
+    model, report = auto_class.from_pretrained(
         folder,
         dtype=dtype,
         device_map=device_map,
@@ -55,3 +58,21 @@ def load_causal_lm(
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{folder} lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
     return model
+
+
+def restore_config(folder: Path, original: Mapping[str, Any]) -> None:
+    """Put the original config.json over the one that `save_pretrained` wrote, with the dtype and tying as saved.
+
+    transformers 5 renames the rotary settings, and a server on an older release would silently take defaults.
+    """
+    path = folder / "config.json"
+    saved = json.loads(path.read_bytes())
+    if saved["model_type"] != original["model_type"]:  # only the text part of a multimodal model was saved
+        return
+
+    def updated(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+        parts = {name: updated(old[name], new[name]) for name in ("text_config", "vision_config") if old.get(name)}
+        tying = {name: new[name] for name in ("tie_word_embeddings",) if name in new}
+        return {**old, **parts, **tying, "dtype": saved["dtype"], "torch_dtype": saved["dtype"]}
+
+    path.write_text(json.dumps(updated(original, saved), indent=2) + "\n", encoding="utf-8")

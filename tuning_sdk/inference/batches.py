@@ -33,7 +33,7 @@ def prefill(network: Network, prompts: Sequence[Tokens]) -> tuple[Batch, torch.T
         stock = StockBatch(network, prompts)
         return stock, stock.read(1)[:, 0]
     batch = SharingBatch(network, prompts)
-    last = {}
+    last: dict[int, torch.Tensor] = {}
     for rows, _, logits in batch.read([1] * len(prompts)):
         last.update(zip(rows, logits[:, -1], strict=True))
     return batch, torch.stack([last[row] for row in range(len(prompts))])
@@ -102,13 +102,17 @@ class _BufferLayer(DynamicLayer):
         self._view = view
         self.buffers: list[torch.Tensor] = []  # each [rows, heads, columns, head size]
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         view = self._view
         if not self.buffers:
             rows, columns = view.shape
-            self.buffers = [new.new_zeros(rows, new.shape[1], columns, new.shape[3]) for new in (keys, values)]
-        stop = view.end + keys.shape[2]
-        for buffer, new in zip(self.buffers, (keys, values), strict=True):
+            self.buffers = [
+                new.new_zeros(rows, new.shape[1], columns, new.shape[3]) for new in (key_states, value_states)
+            ]
+        stop = view.end + key_states.shape[2]
+        for buffer, new in zip(self.buffers, (key_states, value_states), strict=True):
             buffer[view.rows, :, view.end : stop] = new
         return self.buffers[0][view.rows, :, view.start : stop], self.buffers[1][view.rows, :, view.start : stop]
 
@@ -151,8 +155,8 @@ class SharingBatch:
                 self._borrow(share.row, share.donor, share.borrowed)
             view.rows = torch.tensor(rows)
             view.start = width - max(len(self._prompts[row]) for row in rows)
-            for view.end in range(width - group[0].computed, width, budget):
-                stop = min(view.end + budget, width)
+            for column in range(width - group[0].computed, width, budget):
+                view.end, stop = column, min(column + budget, width)
                 count = max(stop - max(first_wanted, view.end), 1)
                 seen = positions[rows, view.start : stop]
                 logits, _ = self._network(tokens[rows, view.end : stop], seen, self._cache, count)

@@ -21,6 +21,7 @@ from tuning_sdk.inference.prompts import as_chat, checked_text
 from tuning_sdk.inference.weights import load_model, quiet_progress, stored_dtype, with_adapter
 from tuning_sdk.model_files import ModelFiles
 from tuning_sdk.model_info import TunedModelInfo, trained_in_four_bits
+from tuning_sdk.model_loading import restore_config
 from tuning_sdk.storage import locate
 
 logger = logging.getLogger(__name__)
@@ -135,6 +136,7 @@ def _save_whole_weights(files: ModelFiles, asked: ExportDtype | None, folder: Pa
         model = model.to(dtype)
     with quiet_progress():
         model.save_pretrained(folder)
+    restore_config(folder, files.config)
     return _name(dtype)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -85,7 +86,7 @@ def check_export(folder: Path, answers: Sequence[Answer]) -> ExportCheck:
 
 
 def _check_prompting(folder: Path, answers: Sequence[Answer]) -> None:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     for answer in answers:
         ids = tokenizer.apply_chat_template(answer.chat.turns, add_generation_prompt=True, return_dict=False)
         if ids != list(answer.prompt.ids):

@@ -19,6 +19,8 @@ _RECURRENT_ROWS, _RECURRENT_PROMPT_TOKENS = 32, 8192
 class Network:
     def __init__(self, model: Any) -> None:
         self.model = model
+        # Given a slice of the hidden states, torch would copy the head's frozen weight once for each row.
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())
         self._arguments = inspect.signature(model.forward).parameters
         self._cache_argument = next(
             name for name in ("cache", "cache_params", "past_key_values") if name in self._arguments

@@ -114,14 +114,13 @@ def middle_prompt(chat_format: "ChatFormat", prefix: str, suffix: str) -> Prompt
             "Leave the suffix out, or use a code model such as Qwen/Qwen2.5-Coder-1.5B."
         )
     _refuse_control_tokens(chat_format, "The code", code)
+    ends = [token_id for token in (*markers, *_MIDDLE_ENDS) if (token_id := tokenizer.token_to_id(token)) is not None]
 
     def decode(ids: Sequence[int]) -> str:
         # After a marker, since a decoder may strip a text's first space, and here that is indentation.
-        text = tokenizer.decode([tokenizer.token_to_id(markers[-1]), *ids], skip_special_tokens=False)
-        return text.removeprefix(markers[-1])
+        return tokenizer.decode([ends[0], *ids], skip_special_tokens=False).removeprefix(markers[0])
 
     ids = tokenizer.encode("".join(part if isinstance(part, str) else code[part] for part in layout)).ids
-    ends = {tokenizer.token_to_id(token) for token in (*markers, *_MIDDLE_ENDS)} - {None}
     return Prompt("The code", ids, prefix, frozenset({*ends, *chat_format.stop_token_ids}), decode)
 
 

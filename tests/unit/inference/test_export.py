@@ -71,6 +71,16 @@ def test_the_export_decodes_greedily_whatever_its_base_did(tuned_folder, tmp_pat
     assert settings == {"bos_token_id": 1, "eos_token_id": [2], "pad_token_id": 0, "do_sample": False}
 
 
+def test_a_merged_config_keeps_the_names_that_older_servers_read(on_bfloat16, tmp_path):
+    model = on_bfloat16(1)
+    edit_json(model.files.base.find("config.json"), rope_parameters=None, rope_theta=10001.0, torch_dtype="bfloat16")
+
+    TextGenerationModel.from_pretrained(model.files.reference).export(tmp_path, merged=True, dtype="float32")
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert (config["rope_theta"], config["dtype"], config["torch_dtype"]) == (10001.0, "float32", "float32")
+
+
 def test_merging_keeps_the_dtype_that_can_hold_the_adapter(on_bfloat16, tmp_path):
     assert on_bfloat16(1).export(tmp_path / "large", merged=True).dtype == "bfloat16"
 
