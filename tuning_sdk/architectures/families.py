@@ -58,6 +58,8 @@ FAMILIES = {
     # Mamba's fused kernel reads out_proj's weight directly, so an adapter there would be skipped.
     "nemotron_h": _plain(*_ATTENTION, "in_proj", "up_proj", "down_proj"),
     "falcon": _plain("query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"),
+    **dict.fromkeys(("mamba", "mamba2", "falcon_mamba"), _plain("in_proj", "x_proj")),
+    "falcon_h1": _plain(*_ATTENTION, "in_proj", *_MLP),
 }
 UNLISTED = Family(None, fast_path=False, on_tpu=False)
 

@@ -105,9 +105,6 @@ class Layer:
             else self.parameters
         )
 
-    def lora_parameters(self, rank: int) -> int:
-        return rank * sum(sum(weight.dims) for weight in self.weights if weight.adapted)
-
 
 def linear(name: str, outputs: int, inputs: int, bias: bool = False) -> list[Weight]:
     """Return the weights of an `nn.Linear`."""

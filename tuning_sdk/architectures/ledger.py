@@ -1,7 +1,10 @@
-"""Counts the bytes of live tensors, real or fake. It imports torch, so planning loads it only to trace."""
+"""Counting the bytes of live tensors, real or fake. It imports torch, so planning loads it only to trace."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -51,3 +54,34 @@ class Ledger(TorchDispatchMode):
             if isinstance(leaf, torch.Tensor):
                 self.track(leaf)
         return result
+
+
+@contextmanager
+def gpu_attention() -> Iterator[None]:
+    """Make a stock model's attention hold, on fake CPU tensors, what it would on a GPU."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def fused(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *others: Any, **options: Any) -> Any:
+        if key.shape[-1] == value.shape[-1]:
+            return attend(query, key, value, *others, **options)
+        return _UnevenAttention.apply(query, key, value)  # only CUDA has a fused kernel for these
+
+    # transformers can't see that fake positions are those of one sequence, and would build a mask for them.
+    with (
+        patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
+        patch("torch.nn.functional.scaled_dot_product_attention", fused),
+    ):
+        yield
+
+
+class _UnevenAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        rows, heads, tokens, _ = query.shape
+        output = query.new_empty(rows, tokens, heads, value.shape[-1]).transpose(1, 2)
+        ctx.save_for_backward(query, key, value, output, query.new_empty(rows, heads, tokens, dtype=torch.float32))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, _grad: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.saved_tensors[:3]))

@@ -117,22 +117,20 @@ class ModelShape:
         return layers + self.vocab_size * self.hidden_size
 
     def lora_parameters(self, rank: int) -> int:
-        return sum(layer.lora_parameters(rank) * count for layer, count in self.distinct_layers)
+        return rank * self._adapted_sides
+
+    @cached_property
+    def _adapted_sides(self) -> int:
+        return sum(count * sum(w.dims) for layer, count in self.distinct_layers for w in layer.weights if w.adapted)
 
     def weights_bytes(self, width: int = 2, quantization: Quantization | None = None) -> int:
         """Return the size of all weights, at `width` bytes each but for those that `quantization` covers."""
         total = self.total_parameters * width
-        for layer, count in self.distinct_layers if quantization else ():
-            total += count * (stored_bytes(layer, width, quantization) - layer.parameters * width)
+        if quantization:
+            for layer, count in self.distinct_layers:
+                packed = filter(quantization.covers, layer.weights)
+                total += count * sum(quantization.bytes_of(weight) - weight.size * width for weight in packed)
         return total
-
-
-def stored_bytes(layer: Layer, width: int, quantization: Quantization | None) -> int:
-    """Return the size of one layer's weights."""
-    return sum(
-        quantization.bytes_of(weight) if quantization and quantization.covers(weight) else weight.size * width
-        for weight in layer.weights
-    )
 
 
 def stated_dtype(config: Mapping[str, Any]) -> str | None:

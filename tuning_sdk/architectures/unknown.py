@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from tuning_sdk.architectures.config import Config
-from tuning_sdk.architectures.families import UNLISTED
+from tuning_sdk.architectures.families import Family, family_of
 from tuning_sdk.architectures.layers import Attention, Layer, Mlp, Trace, Weight
 from tuning_sdk.architectures.quantization import read_quantization
 from tuning_sdk.architectures.shape import ModelShape, stated_dtype
@@ -55,7 +55,7 @@ def _traced(config_text: str) -> ModelShape:
             model = transformers.AutoModelForCausalLM.from_config(built, dtype=torch.bfloat16).train()
         stacks = (module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
         stack = max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
-        layers = [_layer(module, text, index) for index, module in enumerate(stack)]
+        layers = [_layer(module, text, index, family_of(model_type)) for index, module in enumerate(stack)]
         embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
         total = sum(weight.numel() for weight in model.parameters())
         in_layers = set(stack.parameters())
@@ -101,7 +101,7 @@ def _refuse_defaults(built: Any, stated: Config) -> None:
             stated.size(own_name, name, "n_embed")
 
 
-def _layer(module: Any, config: Any, index: int) -> Layer:
+def _layer(module: Any, config: Any, index: int, family: Family) -> Layer:
     from torch import nn
     from transformers.pytorch_utils import Conv1D
 
@@ -111,7 +111,7 @@ def _layer(module: Any, config: Any, index: int) -> Layer:
         owner = module.get_submodule(name.rpartition(".")[0])
         if name.endswith(".weight") and isinstance(owner, nn.Linear | Conv1D):
             weights.append(
-                Weight(path, dims[::-1] if isinstance(owner, Conv1D) else dims, "linear", UNLISTED.adapts(path))
+                Weight(path, dims[::-1] if isinstance(owner, Conv1D) else dims, "linear", family.adapts(path))
             )
         elif len(dims) == 3 and "expert" in name:
             weights.append(Weight(path, dims, "experts"))
@@ -127,21 +127,10 @@ def _layer(module: Any, config: Any, index: int) -> Layer:
     return Layer(tuple(weights), attention, routed=routed)
 
 
-def skip_causal_masks(model: Any) -> None:
-    """Keep a traced model from building the masks that a real one skips, having seen that they are only causal."""
-    import transformers
-
-    config = model.config.get_text_config()
-    if config._attn_implementation == "sdpa" and model._supports_attention_backend:
-        transformers.AttentionInterface.register("unmasked_sdpa", transformers.AttentionInterface()["sdpa"])
-        config._attn_implementation_internal = "unmasked_sdpa"
-
-
 def _trace(model: Any, stack: Any) -> list[Trace]:
     import torch
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    skip_causal_masks(model)
     for module in model.modules():  # the trainer turns a model's own dropout off
         for name, value in vars(module).copy().items():
             if isinstance(value, float) and (name == "p" or "drop" in name):
@@ -169,7 +158,7 @@ def _measure(model: Any, stack: Any, tokens: int) -> list[tuple[int, int]]:
     """Return, for each layer, the bytes that it keeps and the most that it holds in its backward pass."""
     import torch
 
-    from tuning_sdk.architectures.ledger import Ledger
+    from tuning_sdk.architectures.ledger import Ledger, gpu_attention
 
     ledger, floors, peaks = Ledger(), [], {}
 
@@ -186,7 +175,7 @@ def _measure(model: Any, stack: Any, tokens: int) -> list[tuple[int, int]]:
         ledger.track(weight)
         if weight.requires_grad:
             hooks.append(weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None)))
-    with ledger:
+    with ledger, gpu_attention():
         model.get_decoder()(input_ids=torch.zeros(_ROWS, tokens, dtype=torch.long), use_cache=False)[0].sum().backward()
     for hook in hooks:
         hook.remove()

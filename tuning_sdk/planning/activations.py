@@ -8,10 +8,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tuning_sdk.architectures import Attention, Layer, Mlp, ModelShape, Quantization, Recurrence, Weight
+from tuning_sdk.planning.footprint import FLOAT
 from tuning_sdk.planning.front import pareto_front
 from tuning_sdk.planning.recipe import Recipe
-
-_FLOAT = 4
 
 
 class Style(NamedTuple):
@@ -24,12 +23,16 @@ class Style(NamedTuple):
     quantization: Quantization | None
     context: int  # tokens in a sequence
     attention_block: int = 0  # queries at a time, where attention is plain matrix products
+    on_cpu: bool = False
 
 
 class Moment(NamedTuple):
     """A moment of a layer's backward pass."""
 
     per_token: int  # bytes
+    weighted: (
+        tuple[int, int] | None
+    )  # bytes a token of the experts' weighted outputs, made in chunks; and how many copies
     unpacked: int  # bytes of a dequantized weight or of attention scores
     own_gradients: int  # values: the weight gradients of the block
     later_gradients: int  # those of the blocks that are done
@@ -46,6 +49,7 @@ class _Block(NamedTuple):
     passing: int
     unpacked: int
     gradients: int
+    weighted: tuple[int, int] | None = None
 
 
 @lru_cache(maxsize=1024)
@@ -59,7 +63,7 @@ def layer_memory(shape: ModelShape, index: int, style: Style) -> LayerMemory:
         )
         kept += sum(style.rank * style.width for weight in chain.layer.weights if weight.adapted)
         largest = max(chain.layer.weights, key=lambda weight: weight.size)
-        moment = Moment(max(peak, kept), chain.unpacked(largest), chain.trained(largest), 0)
+        moment = Moment(max(peak, kept), None, chain.unpacked(largest), chain.trained(largest), 0)
         return LayerMemory(kept, 0, (moment,))
     chain.build()
     held = later = 0
@@ -68,9 +72,37 @@ def layer_memory(shape: ModelShape, index: int, style: Style) -> LayerMemory:
     stream = chain.stream * (1 if style.recipe.layers == "ours" else 2)
     for block in chain.blocks:
         held, later = held + block.kept, later + block.gradients
-        moments.append(Moment(held + block.passing + stream, block.unpacked, block.gradients, total - later))
-    fullest = pareto_front(moments, key=lambda moment: (-moment[0], -moment[1], -moment[2], -moment[2] - moment[3]))
+        moments.append(
+            Moment(held + block.passing + stream, block.weighted, block.unpacked, block.gradients, total - later)
+        )
+    fullest = pareto_front(
+        moments,
+        key=lambda m: (
+            -m.per_token,
+            -bool(m.weighted),
+            -m.unpacked,
+            -m.own_gradients,
+            -m.own_gradients - m.later_gradients,
+        ),
+    )
     return LayerMemory(held, 0 if chain.keeps_input else chain.stream, tuple(fullest))
+
+
+def shared_bytes(shape: ModelShape, style: Style) -> int:
+    """Return the bytes a token of what all layers use: rotary tables and, in the stock model, attention masks."""
+    kinds = {(heads.window, heads.key_dim): heads for layer, _ in shape.distinct_layers if (heads := layer.attention)}
+    if style.fused:
+        tables = len(kinds) if shape.model_type.startswith(("gemma3", "olmo3")) else 1
+        return tables * 4 * max(dim for _, dim in kinds) * style.width
+    if style.recipe.layers != "ours":
+        return 0
+    masks = (style.width if heads.has_sinks else _is_masked(heads, style, shape.model_type) for heads in kinds.values())
+    return sum(masks) * style.context
+
+
+def _is_masked(heads: Attention, style: Style, model_type: str) -> bool:
+    """Say whether transformers gives the stock kernel a mask, rather than telling it that attention is causal."""
+    return model_type == "falcon" or style.context >= (heads.window or style.context + 1)
 
 
 def norm_bytes(values: int, style: Style, model_type: str) -> tuple[int, int]:
@@ -79,8 +111,8 @@ def norm_bytes(values: int, style: Style, model_type: str) -> tuple[int, int]:
         return values * style.width, values * style.width
     # Stock norms keep their input in float32 and, for the gradient of their weight, their result before scaling.
     scales_in_float32 = model_type.startswith(("gemma", "olmo", "qwen3_5", "gpt_oss", "nemotron"))
-    result = 0 if style.rank else _FLOAT if scales_in_float32 else style.width
-    return values * (_FLOAT + result), 4 * _FLOAT * values
+    result = 0 if style.rank else FLOAT if scales_in_float32 else style.width
+    return values * (FLOAT + result), 4 * FLOAT * values
 
 
 class _Chain:
@@ -88,12 +120,12 @@ class _Chain:
         self.layer, self.style, self.recipe, self.model_type = layer, style, style.recipe, shape.model_type
         self.hidden, self.width = shape.hidden_size, style.width
         # What stock modules hand on. Attention still runs in 16 bits.
-        self.carried = _FLOAT if style.recipe.float32_stream else style.width
+        self.carried = FLOAT if style.recipe.float32_stream else style.width
         self.stream = self.hidden * self.carried
         self.named = {weight.name.rpartition(".")[2]: weight for weight in reversed(layer.weights)}
         self.blocks: list[_Block] = []
         exact_norms = style.fused or self.recipe.layers == "stock_fused_norms" or self.model_type == "falcon"
-        self.keeps_input = exact_norms or self.carried == _FLOAT
+        self.keeps_input = exact_norms or self.carried == FLOAT
 
     def build(self) -> None:
         layer, named = self.layer, self.named
@@ -144,7 +176,7 @@ class _Chain:
 
     def norm(self, values: int, rows: int = 1) -> None:
         kept, passing = norm_bytes(values, self.style, self.model_type)
-        self.add(kept + _FLOAT * rows, passing)
+        self.add(kept + FLOAT * rows, passing)
 
     def inputs_kept(self, weights: list[Weight], already_kept: bool = False) -> int:
         """Return what linear modules that share an input keep of it."""
@@ -158,7 +190,7 @@ class _Chain:
         if self.recipe.layers == "ours":
             copies = adapters * inputs * (self.width + 1) if dropout else whole * bool(adapters)
             return copies + adapters * style.rank * self.width
-        cast = self.width if self.recipe.autocast else _FLOAT  # each of peft's adapters has its own copy
+        cast = self.width if self.recipe.autocast else FLOAT  # each of peft's adapters has its own copy
         return adapters * (inputs * (cast + dropout) + style.rank * cast)
 
     def project(self, *names: str, already_kept: bool = False) -> None:
@@ -179,28 +211,31 @@ class _Chain:
             self.norm(queries, queries // named["q_norm"].size)
             for _ in range(("k_norm" in named) * (2 if self.model_type.startswith("gemma4") else 1)):
                 self.norm(keys, keys // named["k_norm"].size)
-        stock_kernel = self.recipe.layers == "ours" and not style.fused
-        masked = stock_kernel and style.context > (heads.window or style.context)
-        eager = stock_kernel and (heads.has_sinks or heads.softcapped)
-        if eager or masked or (stock_kernel and (heads.key_dim > 256 or self.model_type == "falcon")):
+        stock = self.recipe.layers == "ours" and not style.fused
+        masked = stock and _is_masked(heads, style, self.model_type)
+        if stock and (masked or heads.has_sinks or heads.key_dim > 256):
             keys, values = queries, outputs  # repeated for each head
+        if "kv_b_proj" in named:
+            values = named["kv_b_proj"].dims[0]  # the values are a view of this product
         kept, passing = (queries + keys + values) * width, (queries + keys + values + outputs) * width
-        if eager:
+        fused_kernel = False
+        if stock and heads.has_sinks:
             scores = heads.heads * style.context * width
-            self.add(kept + 2 * scores, passing + 2 * scores)
+            self.add(kept + scores, 2 * scores)
+        elif style.on_cpu and heads.key_dim != heads.value_dim:  # torch falls back to whole scores in float32
+            scores = heads.heads * style.context * FLOAT
+            self.add(kept * FLOAT // width + scores, 2 * scores)
         elif style.attention_block:
             scores = (4 + heads.softcapped) * style.attention_block * heads.heads * width
-            self.add(
-                kept,
-                passing + (keys + values) * (_FLOAT + width),
-                scores * min(style.context, heads.window or style.context),
-            )
+            span = min(style.context, (heads.window or style.context) + style.attention_block)
+            self.add(kept, passing + (keys + values) * (FLOAT + 2 * width), scores * span)
         else:
-            self.add(kept + outputs * width + heads.heads * _FLOAT + masked * style.context * width, passing)
+            fused_kernel = True
+            self.add(kept + outputs * width + heads.heads * FLOAT + masked * style.context * width, passing)
         gated = "q_proj" in named and named["q_proj"].dims[0] == 2 * queries
         if gated:
             self.add(outputs * width, 2 * outputs * width)
-        self.project("o_proj", "dense", already_kept=not (eager or gated or style.attention_block))
+        self.project("o_proj", "dense", already_kept=fused_kernel and not gated)
 
     def recurrence(self, mixer: Recurrence) -> None:
         """Count transformers' own chunked scans, which work in float32."""
@@ -209,15 +244,12 @@ class _Chain:
         self.project("in_proj", "in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
         convolution = 2 * mixer.conv_channels * self.width
         if mixer.kind == "delta_net":
-            self.add(
-                convolution + _FLOAT * (10 * states + 3 * inner + 5 * pairs + carried),
-                _FLOAT * (3 * states + 3 * inner),
-            )
+            scan = 8 * states + 3 * inner + 5 * pairs + carried
         else:
-            self.add(
-                convolution + _FLOAT * (4 * states + 4 * inner + 3 * pairs + 2 * carried), _FLOAT * (inner + 3 * pairs)
-            )
-        self.add(inner * (3 * _FLOAT + self.width), 3 * _FLOAT * inner)  # the gated norm
+            scan, convolution = 5 * states + 6 * inner + 3 * pairs + 2 * carried, convolution + inner * self.width
+        padded = -(-self.style.context // mixer.chunk) * mixer.chunk
+        self.add(convolution + FLOAT * scan * padded // self.style.context, FLOAT * (states + inner))
+        self.add(inner * (3 * FLOAT + self.width * (1 if self.style.rank else 2)), 3 * FLOAT * inner)  # the gated norm
         self.project("out_proj")
 
     def mlp(self, mlp: Mlp) -> None:
@@ -234,24 +266,26 @@ class _Chain:
         if self.style.fused:
             # It keeps the gate and up products alone, and works the activation out again.
             kept = 2 * inner + self.inputs_kept([last], already_kept=True)
-            self.add(kept, 2 * inner, self.unpacked(last), self.trained(last))
-            self.add(0, 4 * inner, 0, self.trained(last))
-            self.blocks[-2] = self.blocks[-2]._replace(gradients=0)
+            self.add(kept, 4 * inner, 0, self.trained(last))
+            self.add(0, 2 * inner, self.unpacked(last))
             return
-        self.add((3 if mlp.gated else 1) * inner, (3 if mlp.gated else 2) * inner)
+        self.add((3 if mlp.gated else 1) * inner, (3 if mlp.gated or self.style.rank else 2) * inner)
         self.add(self.inputs_kept([last]), inner, self.unpacked(last), self.trained(last))
 
     def experts(self, routed: Mlp) -> None:
         first, last = (weight for weight in self.layer.weights if weight.kind == "experts")
         rows, trained = routed.active * self.carried, not self.style.rank
         inner, outer = routed.width * rows, first.dims[2] * rows
-        self.add(trained * self.hidden * self.width + _FLOAT * routed.experts + 40 * routed.active)  # the router
+        self.add(trained * self.hidden * self.width + FLOAT * routed.experts + 40 * routed.active)  # the router
         if self.recipe.looped_experts:  # one expert's temporaries at a time
             kept = (3 + trained) * inner + (1 + trained) * outer
             self.add(kept, 3 * inner // routed.experts + self.stream, self.unpacked(first), self.trained(first, last))
             return
-        products = 1 if not routed.gated else 7 if self.model_type == "gpt_oss" else 3
+        products = 1 if not routed.gated else 6 if self.model_type == "gpt_oss" else 3
         self.add(trained * outer, first.dims[1] * rows + outer, self.unpacked(first), self.trained(first))
         self.add(products * inner, 3 * inner if routed.gated else 2 * inner)
         self.add(trained * inner, inner + outer, self.unpacked(last), self.trained(last))
-        self.add(2 * outer, 2 * outer)
+        # Most routers' weights are float32, and so is their product with the experts' outputs.
+        narrow = self.model_type.startswith(("qwen3", "gpt_oss")) or self.width == FLOAT
+        weighted = (outer, 1) if narrow else (2 * outer, 2)
+        self.blocks.append(_Block(2 * outer, outer + self.stream * narrow, 0, 0, weighted))

@@ -10,10 +10,10 @@ from tuning_sdk.pipeline.parameters import Dtype, Engine
 from tuning_sdk.planning.advice import TIGHT_SHARE
 from tuning_sdk.planning.estimate import MemoryEstimate
 from tuning_sdk.planning.job import Devices, Job, Layout
-from tuning_sdk.planning.memory import MemoryModel, Setup, memory_model
+from tuning_sdk.planning.memory import Device, MemoryModel, Setup, memory_model
 from tuning_sdk.planning.recipe import Recipe
 from tuning_sdk.planning.speed import StepClock
-from tuning_sdk.planning.tpu_memory import tpu_memory
+from tuning_sdk.planning.tpu_memory import row_tokens, tpu_memory
 
 # Larger micro-batches than these are no faster.
 _AMPLE_TOKENS = {"GPU": 8192, "TPU": 8192, "": 1024}
@@ -71,8 +71,8 @@ class _Search:
             self.depths = (min(pinned.recomputed_layers, depth),)
         self.model: MemoryModel | None = None
         if self.engine == "torch":
-            device = "cpu" if not devices.kind else "gpu" if devices.bf16 else "old_gpu"
-            setup = Setup(job.method, job.lora_rank, self.dtype, job.workload.longest, device)
+            device: Device = "cpu" if not devices.kind else "gpu" if devices.bf16 else "old_gpu"
+            setup = Setup(job.method, job.lora_rank, self.dtype, job.workload.longest, device, job.workload.most_labels)
             self.model = memory_model(job.shape, setup, _our_recipe(job.lora_dropout))
 
     def _budgets(self) -> list[int]:
@@ -84,9 +84,10 @@ class _Search:
         share = busy_step * math.ceil(work.sequences / self.count) / work.sequences
         first = max(1, math.ceil(share / _AMPLE_TOKENS[self.devices.kind]))
         sizes = [prefix + share / (first * parts) for parts in (1, 2, 4, 8)]
-        unit = 128 if jax or self.devices.kind else 16
+        unit = 128 if self.devices.kind else 16
         floor = max(work.longest, min(_LEAST_TOKENS, sizes[0]))
-        return sorted({math.ceil(max(size, floor) / unit) * unit for size in (*sizes, floor)}, reverse=True)
+        exact = [math.ceil(max(size, floor)) for size in (*sizes, floor)]
+        return sorted({row_tokens(size) if jax else -(-size // unit) * unit for size in exact}, reverse=True)
 
     def layouts_within(self, limit: float, sharded: bool) -> Iterator[tuple[float, bool, int, int]]:
         """Yield the time and layout of each micro-batch size, with the least recomputation that stays in `limit`."""

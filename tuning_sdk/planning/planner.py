@@ -121,7 +121,9 @@ def _job(request: TuningRequest, shape: ModelShape, examples: "Examples | None",
     if examples is not None:
         workload = measure_workload(examples, request.batch_size, request.shuffle)
         if evaluation is not None and evaluation.longest > workload.longest:
-            workload = workload.model_copy(update={"longest": evaluation.longest})
+            workload = workload.model_copy(
+                update={"longest": evaluation.longest, "most_labels": evaluation.longest + workload.most_labels}
+            )
     elif request.max_context_length:
         workload = Workload.uniform(request.max_context_length, request.batch_size)
     else:
@@ -131,6 +133,8 @@ def _job(request: TuningRequest, shape: ModelShape, examples: "Examples | None",
 
 
 def _wanted(request: TuningRequest, location: str | None) -> Wanted:
+    if request.options.reservation and not request.machine_type:
+        raise InvalidRequestError("A job must match its reservation exactly, so name the reservation's machine_type.")
     return Wanted(
         accelerator_type=request.accelerator_type,
         accelerator=request.accelerator,

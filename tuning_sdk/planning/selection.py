@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from tuning_sdk.accelerators import AcceleratorType, Machine, Strategy, find_chips
 from tuning_sdk.errors import InvalidRequestError, did_you_mean
 from tuning_sdk.planning.advice import TIGHT_SHARE
+from tuning_sdk.planning.footprint import disk_bytes
 from tuning_sdk.planning.job import Devices, Job
 from tuning_sdk.planning.layouts import Fit, engine_and_dtype, fastest_layout
 from tuning_sdk.planning.plan import Quote
@@ -160,11 +161,12 @@ class Market:
         low, high = _ESTIMATED_RANGE if offer.machine.accelerator_type else _LOCAL_CPU_RANGE
         if offer.measured:
             low, high = _MEASURED_RANGE
+        disk = disk_bytes(job.shape, job.trainable_parameters, job.method == "full")
         price = offer.machine.prices.get(self.wanted.strategy)
         return Quote(
             machine=offer.machine,
             layout=offer.fit.layout,
-            memory=offer.fit.memory,
+            memory=offer.fit.memory.model_copy(update={"disk_bytes": disk}),
             cost_usd=offer.usd,
             cost_usd_range=(low * offer.usd, high * offer.usd),
             duration_seconds=offer.seconds,

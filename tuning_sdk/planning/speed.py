@@ -6,7 +6,7 @@ from functools import lru_cache
 from tuning_sdk.architectures import NF4
 from tuning_sdk.pipeline.parameters import Dtype, Engine
 from tuning_sdk.planning.job import Devices, Job
-from tuning_sdk.planning.tpu_memory import shares_prefixes
+from tuning_sdk.planning.tpu_memory import row_tokens, shares_prefixes
 
 # The share of the data sheet's rate that large matrix products reach. The A100's reproduces the published runs'
 # speeds. Newer GPUs publish lower utilisation, and a TPU's figure is the low end of MaxText's.
@@ -66,6 +66,8 @@ class StepClock:
     def _device_load(self, count: int, budget: int) -> tuple[float, float]:
         """Return the forward passes and the tokens of the busiest device in a step."""
         work = self.work
+        if self.engine == "jax":
+            budget = row_tokens(max(budget, work.longest))
         shares = self.fast_path and (self.engine == "torch" or shares_prefixes(budget))
         prefix = min(work.shared_prefix, work.computed_tokens) if shares else 0
         own = max((work.computed_tokens if shares else work.tokens) - prefix, 1) / work.sequences

@@ -14,7 +14,7 @@ _measured: dict[tuple[str, int, bool], "Workload"] = {}
 
 
 class Workload(Frozen):
-    """Means over steps, but for `longest` and `most_tokens`."""
+    """Means over steps, but for the last three."""
 
     sequences: float
     tokens: float  # of the step's examples
@@ -26,6 +26,7 @@ class Workload(Frozen):
     spread: float = 0.0  # the standard deviation of computed_tokens, as a share of it
     longest: int  # in all the data
     most_tokens: int  # no step has more
+    most_labels: int
 
     @classmethod
     def uniform(cls, length: int, batch_size: int) -> Self:
@@ -40,6 +41,7 @@ class Workload(Frozen):
             step_longest=length,
             longest=length,
             most_tokens=tokens,
+            most_labels=tokens,
         )
 
     def cut_to(self, length: int) -> Self:
@@ -86,4 +88,6 @@ def _measure(examples: "Examples", batch_size: int, shuffle: bool) -> Workload:
         spread=statistics.pstdev(row[2] for row in sampled) / max(computed, 1),
         longest=examples.longest,
         most_tokens=int(np.sort(examples.example_tokens)[-batch_size:].sum()),
+        # A step outside the sample may have more. Only the logits' size turns on this.
+        most_labels=max(row[3] for row in sampled) * (1 if count == steps else 2),
     )

@@ -5,7 +5,8 @@ import random
 import pytest
 
 from tuning_sdk.architectures import NF4, ModelShape
-from tuning_sdk.architectures.families import FAMILIES
+from tuning_sdk.architectures.decoders import DECODERS
+from tuning_sdk.architectures.towers import VISION_TOWERS
 from tuning_sdk.errors import ModelError
 from tuning_sdk.planning.registry import listed_config
 
@@ -91,7 +92,7 @@ def random_text_settings(model_type, rng):
 def random_config(model_type, rng):
     import transformers
 
-    if f"{model_type}_text" not in FAMILIES:
+    if f"{model_type}_text" not in DECODERS:
         return transformers.AutoConfig.for_model(model_type, **random_text_settings(model_type, rng))
     text = random_text_settings(f"{model_type}_text", rng)
     vision = {"hidden_size": 32, "intermediate_size": rng.randint(9, 50), "num_hidden_layers": 2, "depth": 3}
@@ -103,7 +104,7 @@ def random_config(model_type, rng):
     return transformers.AutoConfig.for_model(model_type, text_config=text, tie_word_embeddings=tied, **towers)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", [*DECODERS, *VISION_TOWERS])
 def test_parameter_counts_equal_those_of_transformers(model_type):
     import torch
     import transformers
@@ -111,7 +112,7 @@ def test_parameter_counts_equal_those_of_transformers(model_type):
     rng = random.Random(model_type)
     for _ in range(8):
         config = random_config(model_type, rng)
-        nested = f"{model_type}_text" in FAMILIES
+        nested = f"{model_type}_text" in DECODERS
         builder = transformers.AutoModelForImageTextToText if nested else transformers.AutoModelForCausalLM
         shape = ModelShape.from_config(json.loads(config.to_json_string()))
         with torch.device("meta"):

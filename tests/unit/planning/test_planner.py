@@ -108,6 +108,7 @@ def test_a_count_beyond_one_machine_takes_a_cluster():
         ({"accelerator_type": "TPU", "method": "qlora"}, '(?s)QLoRA.*method="lora" fits'),
         ({"accelerator_type": "TPU", "tuning_job_location": "europe-west1"}, 'tuning_job_location="europe-west4" fits'),
         ({"machine_type": "a3-highgpu-1g"}, 'strategy="flex_start" fits'),
+        ({"options": TuningOptions(reservation="r")}, "name the reservation's machine_type"),
         ({"max_context_length": None}, "training_data, or else max_context_length"),
     ],
 )
