@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Mapping
 
 _DEFAULTS = {
     # Huge pages for the heap: a fault for each 4 KiB of it slows the imports and the first steps.
@@ -18,7 +19,11 @@ _DEFAULTS = {
 }
 
 
+def with_defaults(environment: Mapping[str, str]) -> dict[str, str]:
+    return _DEFAULTS | dict(environment)
+
+
 def restart_with_defaults() -> None:
     """Replace this process with the same command, unless it has all the settings already."""
     if not _DEFAULTS.keys() <= os.environ.keys():
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], _DEFAULTS | dict(os.environ))
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], with_defaults(os.environ))

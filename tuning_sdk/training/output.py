@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tuning_sdk.model_info import TunedModelInfo
+from tuning_sdk.model_loading import restore_config
 from tuning_sdk.pipeline.folder import JobFolder
 from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.training.adapter import adapted_modules, save_adapter
@@ -57,11 +58,8 @@ class ModelWriter:
             stored = StoredWeights(self._files, model)
             values |= {wanted[name]: stored[name].to(wanted[name].dtype) for name in untrained}
         model.load_state_dict({name: values[empty] for name, empty in wanted.items()}, assign=True)
-        model.config = type(model.config).from_dict(dict(self._files.config))  # with its dropout as it was
-        for part in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
-            if part is not None:
-                part.dtype = self._dtype
         model.save_pretrained(folder, max_shard_size="5GB")
+        restore_config(folder, self._files.config)
         # A multimodal model can't be opened without the settings of its image processor.
         for name in ("preprocessor_config.json", "processor_config.json"):
             if path := self._files.find(name):

@@ -69,12 +69,6 @@ def _scale_codes(device: torch.device) -> Tensor:
     return create_dynamic_map().to(device)
 
 
-def dense_weight(linear: Any, weight: Tensor) -> Tensor:
-    """Return the matrix that `weight` stands for."""
-    four_bit = linear.__dict__.get("four_bit")
-    return weight if four_bit is None else four_bit.unpack(weight)
-
-
 def quantized_modules(layers: nn.Module) -> list[Any]:
     """Return the modules that transformers would quantise: plain linear ones, and not their subclasses."""
     return [

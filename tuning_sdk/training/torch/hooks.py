@@ -3,6 +3,7 @@
 The stock model still embeds, makes its rotary tables, orders each layer's parts and adds the residuals.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from tuning_sdk.training.torch.pointwise import rms_norm, rotate, rotation
-from tuning_sdk.training.torch.projections import project, project_gated
+from tuning_sdk.training.torch.projections import Projection
 
 
 class Attention(Protocol):
@@ -42,20 +43,34 @@ class Hooks:
                 module.forward = partial(_norm, module, self._config.model_type.startswith("gemma"))
         for layer in decoder.layers:
             is_last = layer is decoder.layers[-1]
-            layer.self_attn.forward = partial(self._attention, layer.self_attn, is_last)
-            feed_forward = partial(_mlp, layer.mlp) if hasattr(layer.mlp, "down_proj") else layer.mlp.forward
-            layer.mlp.forward = partial(self._at_last_rows, feed_forward) if is_last else feed_forward
+            attention, mlp = layer.self_attn, layer.mlp
+            projections = _projection(attention, "qkv_proj", "q_proj", "k_proj", "v_proj"), Projection(attention.o_proj)
+            attention.forward = partial(self._attention, attention, *projections, is_last)
+            feed_forward = mlp.forward  # of experts, which stay as they are
+            if hasattr(mlp, "down_proj"):
+                activation = getattr(mlp, "act_fn", None) or mlp.activation_fn
+                widen = _projection(mlp, "gate_up_proj", "gate_proj", "up_proj")
+                feed_forward = partial(_mlp, widen, activation.forward, Projection(mlp.down_proj))
+            mlp.forward = partial(self._at_last_rows, feed_forward) if is_last else feed_forward
 
     def _attention(
-        self, module: Any, is_last: bool, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any
+        self,
+        module: Any,
+        project_in: Projection,
+        project_out: Projection,
+        is_last: bool,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        **_: Any,
     ) -> tuple[Tensor, None]:
         batch, config, width = self.batch, self._config, module.head_dim
         hidden = hidden_states.squeeze(0)
-        if hasattr(module, "qkv_proj"):
+        parts = project_in(hidden)
+        if len(parts) == 1:
             heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
-            query, key, value = project(hidden, module.qkv_proj)[0].split([count * width for count in heads], 1)
-        else:
-            query, key, value = project(hidden, module.q_proj, module.k_proj, module.v_proj)
+            parts = parts[0].split([count * width for count in heads], 1)
+        query, key, value = parts
+        del parts
         if hasattr(module, "q_norm"):  # over each head, or in OLMo over all of them
             query = module.q_norm(query.view(-1, len(module.q_norm.weight)))
             key = module.k_norm(key.view(-1, len(module.k_norm.weight)))
@@ -76,7 +91,7 @@ class Hooks:
             cap=module.attn_logit_softcapping if config.model_type == "gemma2" else None,
         )
         del query, key, value
-        (output,) = project(mixed.flatten(1), module.o_proj)
+        (output,) = project_out(mixed.flatten(1))
         return _spread(output, rows, hidden)[None], None
 
     def _at_last_rows(self, feed_forward: Any, hidden_states: Tensor) -> Tensor:
@@ -102,10 +117,13 @@ def _norm(module: Any, is_gemma: bool, hidden_states: Tensor) -> Tensor:
     return rms_norm(hidden_states, module.weight, epsilon, plus_one=is_gemma)
 
 
-def _mlp(module: Any, hidden_states: Tensor) -> Tensor:
-    hidden = hidden_states.squeeze(0)
-    if hasattr(module, "gate_up_proj"):
-        gate, up = project(hidden, module.gate_up_proj)[0].chunk(2, 1)
-        return project_gated(gate, up, module.activation_fn, module.down_proj)[None]
-    gate, up = project(hidden, module.gate_proj, module.up_proj)
-    return project_gated(gate, up, module.act_fn, module.down_proj)[None]
+def _projection(module: Any, fused: str, *separate: str) -> Projection:
+    return Projection(*(getattr(module, name) for name in ([fused] if hasattr(module, fused) else separate)))
+
+
+def _mlp(
+    widen: Projection, activation: Callable[[Tensor], Tensor], narrow: Projection, hidden_states: Tensor
+) -> Tensor:
+    parts = widen(hidden_states.squeeze(0))
+    gate, up = parts if len(parts) == 2 else parts[0].chunk(2, 1)
+    return narrow.gated(gate, up, activation)[None]

@@ -82,15 +82,17 @@ def _cross_entropy(
     """Sum the loss, and write its gradient by `factor * logits` to `grad`, which may be `logits` itself."""
     factor, cap = transform
     total = logits.new_zeros((), dtype=torch.float32)
+    buffers = logits.new_empty(2, min(len(logits), chunks.softmax_rows), logits.shape[1], dtype=torch.float32)
     for start in range(0, len(logits), chunks.softmax_rows):
         rows = slice(start, start + chunks.softmax_rows)
         targets = labels[rows, None]
-        values = logits[rows].to(torch.float32, copy=True)
+        values, probabilities = buffers[:, : len(targets)]
+        values.copy_(logits[rows])
         if factor != 1 or cap:
             values.mul_(factor / (cap or 1))
         if cap:
             values.tanh_().mul_(cap)
-        probabilities = values.softmax(-1)
+        torch.softmax(values, -1, out=probabilities)
         # Through the likeliest word, since the label's own probability may be too small for a float.
         log_sums = values.amax(-1, keepdim=True) - probabilities.amax(-1, keepdim=True).log()
         total += (log_sums - values.gather(1, targets)).sum()
@@ -99,5 +101,4 @@ def _cross_entropy(
             if cap:
                 probabilities.addcmul_(probabilities, values.square_(), value=-1 / cap**2)
             grad[rows] = probabilities if scale == 1 else probabilities.mul_(scale)
-        del values, probabilities
     return total

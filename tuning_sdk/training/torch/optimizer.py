@@ -1,7 +1,6 @@
 """Fused AdamW on float32 master weights, with gradients summed in float32 and all memory taken before step 1."""
 
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -33,7 +32,8 @@ class Optimizer:
             if self._is_sharded:
                 parameter.grad = _like_shard(grad, parameter)  # FSDP adds to it in place
             else:
-                parameter.register_post_accumulate_grad_hook(partial(_take_grad, grad))
+                parameter.total_grad = grad  # type: ignore[attr-defined]
+                parameter.register_post_accumulate_grad_hook(_take_grad)
         # FSDP takes the mean over devices, where the loss is already divided by the labels of the whole step.
         self.grad_factor = group.size if self._is_sharded else 1
 
@@ -96,10 +96,10 @@ class Optimizer:
         self._refresh_parameters()
 
 
-def _take_grad(total: Tensor, parameter: Tensor) -> None:
-    assert parameter.grad is not None
-    total.add_(parameter.grad)
-    parameter.grad = None
+def _take_grad(parameter: Any) -> None:
+    if parameter.grad is not None:
+        parameter.total_grad.add_(parameter.grad)
+        parameter.grad = None
 
 
 def _like_shard(local: Tensor, shard: Any) -> Any:
