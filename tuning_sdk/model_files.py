@@ -40,6 +40,7 @@ class ModelFiles:
             raise ModelError(f'"{text}" is neither a folder nor a Hub id such as "Qwen/Qwen3-8B".')
         self.reference = text if self.on_hub else locate(text).uri
         self._revision = revision or None
+        self._hub_only = hub_only
         self.pinned = bool(revision)
         self._found: dict[str, Path | None] = {}
 
@@ -81,7 +82,9 @@ class ModelFiles:
         """The model that this one adapts, if these are the files of a peft adapter."""
         if self.find("config.json") or not (adapter := self.read_json("adapter_config.json")):
             return None
-        return ModelFiles(adapter["base_model_name_or_path"], adapter.get("revision"))
+        if not isinstance(reference := adapter.get("base_model_name_or_path"), str):
+            raise ModelError(f"adapter_config.json of {self.reference} should name a base_model_name_or_path.")
+        return ModelFiles(reference, adapter.get("revision"), hub_only=self._hub_only)
 
     @cached_property
     def config(self) -> dict[str, Any]:
