@@ -5,6 +5,7 @@ Run as `python -m tuning_sdk.deployment.gateway NAME`.
 
 import asyncio
 import itertools
+import json
 import sys
 import time
 from collections import Counter
@@ -26,6 +27,7 @@ from tuning_sdk.errors import InvalidRequestError
 MAX_REQUEST_BYTES = 16 * 2**20  # a million tokens of JSON
 REPLICA_HEADER = "x-replica"
 _CONNECT_SECONDS = 3
+_KEEP_ALIVE_SECONDS = 2  # less than the engines' 5, so that no request is sent on a connection that is closing
 _FAILED_PAUSE_SECONDS = 10
 
 
@@ -36,7 +38,10 @@ class Balancer:
         self._busy: Counter[int] = Counter()
         self._failed_at: dict[int, float] = {}
         self._client = httpx.AsyncClient(
-            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS), limits=httpx.Limits(), trust_env=False
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
+            limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS),
+            headers={"content-type": "application/json"},
+            trust_env=False,
         )
 
     def _in_turn(self) -> list[int]:
@@ -51,7 +56,8 @@ class Balancer:
     async def forward(self, path: str, body: dict[str, Any]) -> Response:
         for index in self._in_turn():
             replica = self._replicas[index]
-            request = self._client.build_request("POST", replica.url + path, json=engine_body(replica.engine, body))
+            content = json.dumps(engine_body(replica.engine, body))
+            request = self._client.build_request("POST", replica.url + path, content=content)
             async with AsyncExitStack() as in_flight:
                 self._busy[index] += 1
                 in_flight.callback(self._busy.subtract, [index])

@@ -22,7 +22,14 @@ from tuning_sdk.deployment.base import Deployment, State
 from tuning_sdk.deployment.records import DeploymentRecord, name_taken
 from tuning_sdk.deployment.request import DeploymentRequest
 from tuning_sdk.deployment.sizing import chosen_replica, pinned
-from tuning_sdk.errors import CloudError, DeploymentError, InvalidRequestError, TuningError, WaitTimeoutError
+from tuning_sdk.errors import (
+    CloudError,
+    CostLimitError,
+    DeploymentError,
+    InvalidRequestError,
+    TuningError,
+    WaitTimeoutError,
+)
 from tuning_sdk.model_files import ModelFiles
 from tuning_sdk.planning.serving_report import ServingRecommendation
 from tuning_sdk.storage import locate
@@ -214,15 +221,25 @@ class VertexDeployment(Deployment):
 def _write_model(
     files: ModelFiles, folder: Path, request: DeploymentRequest, shape: ModelShape, replica: ServingRecommendation
 ) -> ServingRecommendation:
-    """Write the model for `replica`, or for one in float32 if 16 bits would lose the tuning and no type was named."""
-    if files.base and not request.dtype:
+    """Write the model for `replica`, or for one in float32 if 16 bits would lose the tuning. Returns which."""
+    if files.base and replica.dtype != "float32":
         from tuning_sdk.inference.export_check import ExportMismatchError
 
-        with suppress(ExportMismatchError):
+        try:
             write_servable(files, folder, replica.dtype)
             return replica
-        logger.warning("%s would round away part of this adapter, so it is served in float32.", replica.dtype)
-        replica = chosen_replica(request.model_copy(update={"dtype": "float32"}), shape, files.reference)
+        except ExportMismatchError as mismatch:
+            lost = f"Merged into {replica.dtype}, this adapter would not answer as it was tuned to"
+            if request.dtype or replica.quantization:
+                raise InvalidRequestError(f'{lost}. Deploy it unquantized, with dtype="float32".') from mismatch
+        wider = chosen_replica(request.model_copy(update={"dtype": "float32"}), shape, files.reference)
+        if wider.usd_per_hour > replica.usd_per_hour and not request.max_usd_per_hour:
+            raise CostLimitError(
+                f"{lost}. In float32 a replica needs {wider.machine.label} at {usd(wider.usd_per_hour)} an hour, not "
+                f'{usd(replica.usd_per_hour)}. To accept that, deploy with dtype="float32".'
+            )
+        logger.warning("%s, so it is served in float32.", lost)
+        replica = wider
     write_servable(files, folder, replica.dtype)
     return replica
 

@@ -1,7 +1,7 @@
 """Sizing a serving machine for a model, and deploying it."""
 
 import os
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from tuning_sdk.accelerators import AcceleratorType
 from tuning_sdk.errors import InvalidRequestError
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tuning_sdk.planning.serving_report import LoadQuantization, ServingDtype, ServingRecommendation, ServingReport
 
 
-def _given(arguments: dict[str, object], *others: str) -> dict[str, object]:
+def _given(arguments: dict[str, Any], *others: str) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None and name not in ("self", *others)}
 
 

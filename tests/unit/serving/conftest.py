@@ -39,12 +39,13 @@ def sized_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tuned(tiny_model, tmp_path_factory):
     """An adapter that was trained, after a default context, to give `answer` to `question`."""
-    import peft
     import torch
     import transformers
 
     from tuning_sdk.datasets import ChatFormat
+    from tuning_sdk.inference.weights import import_peft
 
+    peft = import_peft()
     base, folder, question, answer = tiny_model("llama"), tmp_path_factory.mktemp("adapter"), "Lost card", "cards, now"
     chat_format = ChatFormat.load(ModelFiles(base), "Route tickets.")
     prompt = chat_format.prompt_ids([{"role": "user", "content": question}])

@@ -85,7 +85,7 @@ def test_a_recommendation_is_deployed_as_it_was_quoted(cloud, model):
     assert not leftovers(cloud)
 
 
-def test_an_adapter_that_sixteen_bits_would_lose_is_served_in_float32(cloud, tuned, tmp_path):
+def test_an_adapter_that_sixteen_bits_would_lose_is_served_in_float32_but_never_dearer(cloud, tuned, tmp_path):
     from safetensors.torch import load_file, save_file
 
     rounded = shutil.copytree(tuned.base, tmp_path / "base") / "model.safetensors"
@@ -94,7 +94,11 @@ def test_an_adapter_that_sixteen_bits_would_lose_is_served_in_float32(cloud, tun
     adapter = weights.with_name("adapter_config.json")
     adapter.write_text(adapter.read_text().replace(str(tuned.base), str(rounded.parent)))
     save_file({name: tensor * 0.01 for name, tensor in load_file(weights).items()}, weights)
-    with ChatModel.from_pretrained(weights.parent).deploy(backend="vertex"):
+    faint = ChatModel.from_pretrained(weights.parent)
+    with pytest.raises(CostLimitError, match='To accept that, deploy with dtype="float32"'):
+        faint.deploy(backend="vertex", concurrency=24000, max_context_length=2048, accelerator="L4")
+    assert not leftovers(cloud)
+    with faint.deploy(backend="vertex"):
         assert "--dtype=float32" in sent(cloud, "upload")["model"]["containerSpec"]["args"]
 
 
