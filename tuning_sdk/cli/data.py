@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tuning_sdk.cli.options import model_options, open_model
-from tuning_sdk.cli.output import console, json_option, print_json, printable, table
+from tuning_sdk.cli.output import console, json_option, print_json, print_table, printable
 from tuning_sdk.request import TuningRequest
 
 if TYPE_CHECKING:
@@ -87,14 +87,16 @@ def _show(report: "DataReport") -> None:
         "Evaluation rows": report.evaluation_rows and f"{report.evaluation_rows:,}",
         "Overlap with training": report.overlap and _describe(report.overlap),
     }
-    out.print(table(["", ""], [fact for fact in facts.items() if fact[1]], title=report.source), "")
+    out.print(printable(report.source), style="bold")
+    print_table(["", ""], [fact for fact in facts.items() if fact[1]])
+    out.print()
 
     most = max(bin_.rows for bin_ in lengths.histogram)
     bars = [
         (f"{bin_.low:,}-{bin_.high:,}", f"{bin_.rows:,}", "#" * -(-bin_.rows * _BAR_WIDTH // most))
         for bin_ in lengths.histogram
     ]
-    out.print(table([lengths.unit, "rows", ""], bars, right=[lengths.unit, "rows"]))
+    print_table([lengths.unit, "rows", ""], bars, right=[lengths.unit, "rows"])
 
     for number, spans in enumerate(report.example[:_SHOWN_SEQUENCES], 1):
         part = f", sequence {number} of {len(report.example)}" if len(report.example) > 1 else ""

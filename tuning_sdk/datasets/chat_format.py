@@ -44,6 +44,7 @@ class ChatFormat:
     default_context: str | None = None
     thinking: bool | None = None  # None leaves it to the template, until `trained_on` settles it
     vocab_size: int | None = None
+    is_plain: bool = False  # a base model, which has no chat template that it was trained on
 
     @classmethod
     def load(cls, files: ModelFiles, default_context: str | None = None) -> Self:
@@ -72,14 +73,9 @@ class ChatFormat:
         """Return this format with prompts that leave room for reasoning, or that don't."""
         return self if thinking in (None, self.thinking) else self._with(thinking=thinking)
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether this is a base model, which has no chat template that it was trained on."""
-        return self.source_template.endswith(PLAIN_TEMPLATE)
-
     @cached_property
     def stop_token_ids(self) -> list[int]:
-        return [self.tokenizer.token_to_id(token) for token in self.stop_tokens]
+        return _ids_of(self.tokenizer, self.stop_tokens)
 
     @cached_property
     def renderer(self) -> Renderer:
@@ -122,7 +118,7 @@ class ChatFormat:
         self.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
         (folder / "chat_template.jinja").write_bytes(self.template.encode())
         settings = {name: value for name, value in self.tokenizer_settings.items() if name not in _SUPERSEDED_SETTINGS}
-        kept = ("source_template", "stop_tokens", "default_context", "thinking", "vocab_size")
+        kept = ("source_template", "stop_tokens", "default_context", "thinking", "vocab_size", "is_plain")
         for name, content in {
             "tokenizer_config.json": settings | {"tokenizer_class": "PreTrainedTokenizerFast"},
             "generation_config.json": {**self.generation_settings, "eos_token_id": self.stop_token_ids},
@@ -134,7 +130,7 @@ class ChatFormat:
     def _unwritten_ids(self) -> list[int]:
         named = tokenizer_files.named_tokens(self.tokenizer_settings)
         framing = [named[name] for name in ("bos_token", "pad_token") if name in named]
-        return [*self.stop_token_ids, *map(self.tokenizer.token_to_id, framing)]
+        return _ids_of(self.tokenizer, [*self.stop_tokens, *framing])
 
     @cached_property
     def _answer_prefix(self) -> str:
@@ -146,7 +142,7 @@ class ChatFormat:
         return self.tokenizer.decode(self.tokenizer.encode(prefix + "a", add_special_tokens=False).ids)[:-1]
 
     def _with(self, **changes: Any) -> Self:
-        choices = {"default_context": self.default_context, "thinking": self.thinking} | changes
+        choices: dict[str, Any] = {"default_context": self.default_context, "thinking": self.thinking} | changes
         template = repair(self.source_template, tokenizer_files.named_tokens(self.tokenizer_settings), **choices)
         return dataclasses.replace(self, template=template, **changes)
 
@@ -167,6 +163,7 @@ class ChatFormat:
             default_context=saved["default_context"],
             thinking=saved["thinking"],
             vocab_size=saved["vocab_size"],
+            is_plain=saved.get("is_plain", False),
         )
 
     @classmethod
@@ -202,6 +199,7 @@ class ChatFormat:
             template=template,
             stop_tokens=tuple(dict.fromkeys([turn_end, *declared])),
             vocab_size=config.get("vocab_size"),
+            is_plain=source.endswith(PLAIN_TEMPLATE),
         )
 
 
@@ -222,6 +220,10 @@ def _tokens_at(tokenizer: Tokenizer, ids: int | list[int] | None) -> list[str]:
         tokenizer.id_to_token(id_) for id_ in (ids if isinstance(ids, list) else [ids]) if id_ is not None and id_ >= 0
     )
     return [token for token in tokens if token]
+
+
+def _ids_of(tokenizer: Tokenizer, tokens: Iterable[str]) -> list[int]:
+    return [id_ for id_ in map(tokenizer.token_to_id, tokens) if id_ is not None]
 
 
 def _is_added(tokenizer: Tokenizer, token: str) -> bool:

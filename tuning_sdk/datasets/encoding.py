@@ -11,6 +11,7 @@ from functools import cached_property
 
 from tuning_sdk.datasets.chat_format import ChatFormat
 from tuning_sdk.datasets.rendering import Passage
+from tuning_sdk.datasets.word_cache import WordCache
 from tuning_sdk.errors import ModelError
 
 # Token ids, and for each a byte that is 1 where it is trained.
@@ -22,6 +23,7 @@ _Exchange = tuple[list[str], str, str]
 class Encoder:
     def __init__(self, chat_format: ChatFormat) -> None:
         self._tokenizer = chat_format.tokenizer
+        self._words = WordCache(self._tokenizer)
         self._stop_tokens = chat_format.stop_tokens
         self._stop_ids = set(chat_format.stop_token_ids)
         added = [token.content for token in self._tokenizer.get_added_tokens_decoder().values()]
@@ -41,8 +43,7 @@ class Encoder:
             for exchanges in row:
                 for before, header, joined in exchanges:
                     pieces.update(before, (header, joined))
-        encodings = self._tokenizer.encode_batch_fast(list(pieces), add_special_tokens=False)
-        ids_of = {piece: array("i", encoding.ids) for piece, encoding in zip(pieces, encodings, strict=True)}
+        ids_of = self._words.encode(pieces)
         return [[sequence for exchanges in row for sequence in self._assemble(exchanges, ids_of)] for row in plans]
 
     def _exchanges(self, passage: Passage) -> list[_Exchange]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ from tuning_sdk.errors import DatasetError
 
 FORMAT_VERSION = 1
 _SUMMARY_FILE = "examples.json"
+_WRITTEN_AT_ONCE = 1 << 24
 # Each column is a headerless little-endian file, so that it can be appended to while the data streams by.
 _COLUMNS = {"ids": "<i4", "trained": "?", "sequence_lengths": "<i4", "sequence_counts": "<i4"}
 
@@ -51,7 +53,7 @@ class Examples:
     @classmethod
     def from_sequences(cls, examples: Iterable[Sequence[TokenSequence]]) -> Self:
         """Build examples in memory."""
-        columns = to_columns(examples)
+        columns = _to_columns(examples)
         tally = _Tally()
         tally.add(columns)
         return cls(columns, tally.summary())
@@ -67,15 +69,16 @@ class Examples:
             path, count = folder / f"{name}.bin", summary["counts"][name]
             if path.stat().st_size != count * np.dtype(dtype).itemsize:
                 raise DatasetError(f"{path} is incomplete. Submit the job again.")
-            # Copy-on-write, since torch.from_numpy objects to a read-only array.
-            columns[name] = np.asarray(np.memmap(path, dtype, "c")) if count else np.empty(0, dtype)
+            with path.open("rb") as file:  # copy-on-write, since torch.from_numpy objects to a read-only array
+                content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY) if count else b""
+            columns[name] = np.frombuffer(content, dtype)
         return cls(columns, summary)
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for name, column in self._columns.items():
             partial = folder / f"{name}.partial"  # the column may be mapped from the very file that it replaces
-            column.tofile(partial)
+            _write(column, partial)
             partial.replace(folder / f"{name}.bin")
         (folder / _SUMMARY_FILE).write_text(json.dumps(self._summary))
 
@@ -126,14 +129,14 @@ class ExamplesWriter(ExitStack):
         (self._folder / _SUMMARY_FILE).write_text(json.dumps(summary))
 
 
-def to_columns(examples: Iterable[Sequence[TokenSequence]]) -> Columns:
+def _to_columns(examples: Iterable[Sequence[TokenSequence]]) -> Columns:
     examples = list(examples)
     sequences = [TokenSequence(*sequence) for example in examples for sequence in example]
     if any(len(ids) != len(trained) for ids, trained in sequences):
         raise ValueError("A sequence needs one trained flag for each id.")
     values: dict[str, Any] = {
-        "ids": np.concatenate([sequence.ids for sequence in sequences] or [[]]),
-        "trained": np.concatenate([sequence.trained for sequence in sequences] or [[]]),
+        "ids": np.concatenate([sequence.ids for sequence in sequences] or [np.empty(0)]),
+        "trained": np.concatenate([sequence.trained for sequence in sequences] or [np.empty(0)]),
         "sequence_lengths": [len(sequence.ids) for sequence in sequences],
         "sequence_counts": [len(example) for example in examples],
     }
@@ -161,6 +164,16 @@ class _Tally:
             "counts": self._counts,
             "trained_tokens": self._trained_tokens,
         }
+
+
+def _write(column: NDArray[Any], path: Path) -> None:
+    """Pages of a mapped column are let go once written, or saving would take as much memory as the data."""
+    mapping = getattr(column.base, "obj", None)
+    with path.open("wb") as file:
+        for start in range(0, len(column), _WRITTEN_AT_ONCE):
+            file.write(column[start : start + _WRITTEN_AT_ONCE].data)
+            if isinstance(mapping, mmap.mmap) and hasattr(mapping, "madvise"):
+                mapping.madvise(mmap.MADV_DONTNEED)
 
 
 def _starts(lengths: NDArray[np.int32]) -> NDArray[np.int64]:

@@ -11,8 +11,8 @@ from tuning_sdk.datasets.layouts import Layouts
 from tuning_sdk.datasets.text import read_blocks
 from tuning_sdk.datasets.values import WrittenFloat
 
-# Files that were joined with cat can have a byte-order mark before any row, and old tools end a file with Ctrl-Z.
-_BETWEEN_ROWS = re.compile(r"[\s,\ufeff\x1a]*")
+# Besides space and commas: the byte-order marks of joined files, Ctrl-Z, comments, and the fence of a pasted answer.
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```).*)*+")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -29,7 +29,6 @@ def read_json(stream: IO[bytes], layouts: Layouts, faults: Faults) -> Iterator[t
     """Yield each row with the line on which it starts."""
     values = _Scanner(read_blocks(stream, faults, newline=None), faults).values()
     for line, value in values:
-        # An export such as {"data": [...]} has its rows one level down.
         if rows := _wrapped_rows(value, layouts):
             faults.unit = "row"
             yield from enumerate(rows, 1)
@@ -41,8 +40,16 @@ def read_json(stream: IO[bytes], layouts: Layouts, faults: Faults) -> Iterator[t
 
 
 def _wrapped_rows(value: Any, layouts: Layouts) -> list[Any] | None:
-    if not isinstance(value, dict) or layouts.fits(value):
+    """Return the rows of a file that is one object: {"data": [...]}, or what DataFrame.to_json writes by default."""
+    if not isinstance(value, dict):
         return None
+    if layouts.fits(value):
+        columns = value.values()
+        if not all(isinstance(column, dict) and column.keys() == next(iter(columns)).keys() for column in columns):
+            return None
+        if not all(map(str.isdigit, labels := next(iter(columns)))):
+            return None
+        return [{name: column[label] for name, column in value.items()} for label in labels]
     lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
     return lists[0] if len(lists) == 1 and layouts.fits(lists[0][0]) else None
 
@@ -80,7 +87,8 @@ class _Scanner:
             try:
                 value, end = _decode(self._text, self._position)
             except json.JSONDecodeError as error:
-                if self._text.find("\n", error.pos) >= 0 or not self._read_more():
+                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self._text) - len("-Infinity")
+                if not (may_go_on and self._read_more()):
                     raise RowError(self._describe(error)) from None
             except RecursionError:
                 raise RowError(TOO_DEEP) from None

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tuning_sdk.datasets.faults import MAX_ROW_CHARACTERS, ROW_TOO_LARGE, RowError
 from tuning_sdk.datasets.messages import Tool, Turn, field_key, flatten, read_messages, read_tools
-from tuning_sdk.datasets.values import is_missing, to_list, to_text
+from tuning_sdk.datasets.values import is_list, is_missing, to_list, to_text
 from tuning_sdk.errors import InvalidRequestError, did_you_mean
 
 Record = Mapping[Any, Any]
@@ -93,9 +93,12 @@ class Layouts:
         """Say whether these could be the names in a header."""
         return bool(self._layouts_among(self._columns_by_field(names)))
 
-    def check_header(self, names: Iterable[Hashable]) -> None:
-        """Raise `RowError` unless rows with these columns can be read."""
-        self._matches(tuple(names))
+    def knows_any(self, names: Iterable[Hashable]) -> bool:
+        return bool(self._columns_by_field(names))
+
+    def required_columns(self, names: Iterable[Hashable]) -> tuple[Hashable, ...]:
+        """Return those of a header's names that no row may leave empty. Raise `RowError` if it fits no layout."""
+        return self._matches(tuple(names))[0].required
 
     @property
     def ignored_columns(self) -> list[str]:
@@ -125,7 +128,8 @@ class Layouts:
         if self._default_context and turns[0]["role"] != "system":
             _add_system_text(turns, [self._default_context])
         tools = [tool for column in match.tools for tool in read_tools(record[column]) or ()] if match.tools else None
-        if sum([len(turn["content"]) for turn in turns]) > MAX_ROW_CHARACTERS:
+        size = sum([len(turn["content"] if len(turn) == 2 else str(turn)) for turn in turns])
+        if size + len(str(tools or "")) > MAX_ROW_CHARACTERS:
             raise RowError(ROW_TOO_LARGE)
         return Row(line, match.layout, turns, tools or None)
 
@@ -206,8 +210,7 @@ def _as_record(value: Any) -> Record:
 
 
 def _is_chat(value: Any) -> bool:
-    is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
-    return bool(is_list and len(value) and isinstance(value[0], Mapping) and "role" in value[0])
+    return is_list(value) and len(value) > 0 and isinstance(value[0], Mapping) and "role" in value[0]
 
 
 def _only_filled(matches: list[_Match], record: Record) -> _Match:

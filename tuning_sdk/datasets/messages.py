@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from tuning_sdk.datasets.faults import MAX_MESSAGES, RowError
-from tuning_sdk.datasets.values import is_missing, parse_json, to_json_value, to_list, to_text
+from tuning_sdk.datasets.values import is_list, is_missing, parse_json, to_json_value, to_list, to_text
 
 # Always "role" and "content" (text). Where they apply: "weight" (0), "reasoning_content", "tool_calls" (whose
 # arguments are objects), "tool_call_id" and "name".
@@ -60,7 +60,7 @@ def flatten(content: Any, field: str) -> str:
     """Return the text of a string or of content parts."""
     if isinstance(content, Mapping) and ("parts" in content or "text" in content):
         content = content.get("parts", [content])
-    if not (isinstance(content, list | tuple) or getattr(content, "ndim", 0)):
+    if not is_list(content):
         return to_text(content, field)
     pieces: list[str] = []
     for part in content:
@@ -127,6 +127,8 @@ def _read_message(item: Any) -> list[Turn]:
         content = parse_json(content, "value") if isinstance(content, str) else content
         content, calls = "", content if isinstance(content, list) else [content]
     role = _ROLES[speaker]
+    if role == "system" and content is None and fields.keys() - {"role", "from", "author", "name", "weight"}:
+        raise RowError('the system text is not in a field named "content"')
     turn: Turn = {"role": role, "content": _result_text(content) if role == "tool" else flatten(content, "content")}
     if role == "assistant":
         if reasoning.strip():

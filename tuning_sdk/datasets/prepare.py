@@ -172,8 +172,7 @@ class _Run:
             )
 
     def _refuse_long_rows(self) -> None:
-        can_raise = self.limit.tokens != self.limit.model
-        needed = min(self.longest, self.limit.model or self.longest)
+        can_raise = self.longest <= (self.limit.model or self.longest)
         if self.unanswered:
             lines, cause = self.unanswered, f"the prompt alone fills {self.limit}, so cutting would leave no answer"
             remedy = 'pass long_examples="drop"'
@@ -184,7 +183,7 @@ class _Run:
             lines, cause, remedy = self.too_long, f"every row is longer than {self.limit}", 'pass long_examples="cut"'
         else:
             return
-        first = f"Raise max_context_length to {needed}" if can_raise else "Shorten the rows"
+        first = f"Raise max_context_length to {self.longest}" if can_raise else "Shorten the rows"
         raise DatasetError(f"{self.data.name} {self.faults.places(lines)}: {cause}. {first}, or {remedy}.", lines[0])
 
     def _notes(self) -> Iterator[str]:

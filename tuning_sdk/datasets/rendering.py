@@ -128,16 +128,19 @@ class Renderer:
 
     def _answer(self, prompt: str, messages: list[Turn], tools: list[Tool] | None, reasoning: str, reply: str) -> str:
         """Return what the model should write after `prompt`, up to its stop token."""
-        chat = self._template.render(messages, tools)
+        *earlier, last = messages
+        if reasoning and self._takes_reasoning:
+            last = last | {"content": last["content"] and reply, "reasoning_content": reasoning, "thinking": reasoning}
+        chat = self._template.render([*earlier, last], tools)
         answer = chat[len(prompt) :]
         thinks = opens_think_block(prompt)
         if not chat.startswith(prompt) or (thinks and not (THINK_END in answer and reasoning in answer)):
             # The prompt has text, such as an opened think block, that a finished chat has not. The answer starts
             # where the chat parts from one with another answer.
-            *earlier, last = messages
             bare = {name: value for name, value in last.items() if name not in ("reasoning_content", "thinking")}
             chat = self._template.render([*earlier, bare | {"content": last["content"] and reply}], tools)
-            other = self._template.render([*earlier, *probe("assistant")], tools)
+            unlike = {"role": "assistant", "content": "\ue003" if reply.lstrip()[:1] == "\ue002" else "\ue002"}
+            other = self._template.render([*earlier, unlike], tools)
             answer = chat[len(os.path.commonprefix([chat, other])) :]  # noqa: RUF071
             if thinks:
                 answer = f"{reasoning}\n{THINK_END}\n\n{answer}"
@@ -148,6 +151,13 @@ class Renderer:
         if all(len(turn) == 2 for turn in turns):
             return turns
         return [_restyle(turn, self._call_style) for turn in turns]
+
+    @cached_property
+    def _takes_reasoning(self) -> bool:
+        """Whether the template has its own way to write reasoning, into which a think block in the data is put."""
+        question, answer, thought = probe("user", "assistant", "assistant")
+        answer = _restyle(answer | {"reasoning_content": thought["content"]}, _CallStyle())
+        return thought["content"] in self._template.render([question, answer])
 
     @cached_property
     def _call_style(self) -> _CallStyle:
@@ -210,8 +220,10 @@ def _shows(rendered: str, text: str) -> bool:
 
 
 def _require_context(prompt: str, turns: list[Turn], tools: list[Tool] | None, first: int) -> None:
-    for index in range(first, len(turns)):
-        turn = turns[index]
+    """Turns before `first` have been checked in an earlier prompt, but system text has to be in every one."""
+    for index, turn in enumerate(turns):
+        if index < first and turn["role"] != "system":
+            continue
         if turn["role"] == "assistant":
             _require_calls(prompt, turn, index)
         elif not _shows(prompt, turn["content"]):

@@ -23,7 +23,7 @@ from tuning_sdk.datasets.json_files import read_json
 from tuning_sdk.datasets.layouts import Layouts, Row
 from tuning_sdk.datasets.tables import read_delimited
 from tuning_sdk.errors import DatasetError, TuningError, did_you_mean
-from tuning_sdk.storage import LocalLocation, locate
+from tuning_sdk.storage import CloudLocation, LocalLocation, locate
 
 Records = Iterator[tuple[int, Any]]
 
@@ -97,8 +97,8 @@ def open_source(data: Any) -> AbstractContextManager[Source]:
 
 
 class _AnyColumns(Layouts):
-    def check_header(self, names: object) -> None:
-        pass
+    def required_columns(self, names: object) -> tuple[()]:
+        return ()
 
 
 class _InMemory(Source):
@@ -131,12 +131,17 @@ class _File(Source):
         self._location = locate(path)
         if not self._location.is_file():
             raise DatasetError(self._describe_missing())
+        self._cloud_version = self._current_cloud_version()
 
     def version(self) -> str:
-        return f"{self._location.uri} {self._sha256}"
+        # A local file's times can stay the same across a change, so it is hashed. An object's generation can't.
+        return f"{self._location} {self._cloud_version or self._sha256}"
 
     def origin(self) -> tuple[str, str]:
         return self._location.uri, self._sha256
+
+    def _current_cloud_version(self) -> str | None:
+        return self._location.version() if isinstance(self._location, CloudLocation) else None
 
     @cached_property
     def _stream(self) -> IO[bytes]:
@@ -160,7 +165,7 @@ class _File(Source):
             raise
         except (OSError, EOFError, zlib.error, zipfile.BadZipFile, SyntaxError, KeyError, ValueError) as error:
             raise DatasetError(f"{self.name} is damaged, cut off, or not {_FORMATS}: {error}") from error
-        if _stamp(self._stream) != self._opened_as:
+        if (_stamp(self._stream), self._current_cloud_version()) != (self._opened_as, self._cloud_version):
             raise DatasetError(f"{self.name} changed while it was being read. Try again once it has been written.")
 
     def _read(self, stream: IO[bytes], layouts: Layouts, faults: Faults) -> Records:
@@ -178,7 +183,7 @@ class _File(Source):
         faults.unit = "line"
         start = start.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
         named_json = re.search(r"\.(nd)?jsonl?(\.gz)?$", self.name, re.IGNORECASE)
-        is_json = named_json or re.match(rb'\{\s*"|\[\s*[\[{]', start)
+        is_json = named_json or re.match(rb'\{\s*"|\[\s*[\[{]|```json', start)
         return (read_json if is_json else read_delimited)(stream, layouts, faults)
 
     def _describe_missing(self) -> str:

@@ -1,6 +1,7 @@
 """Rows under a header: finding that header, and reading CSV and TSV."""
 
 import csv
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import IO, Any
@@ -14,9 +15,9 @@ MAX_LINES_ABOVE_HEADER = 50
 _DELIMITERS = ",\t;|"
 
 
-def header_rank(cells: Sequence[Any], layouts: Layouts) -> tuple[bool, bool]:
-    """Rank a line as the header. Where none fits, the first with several names is the one to show the user."""
-    return layouts.fits(cells), sum(not is_missing(cell) for cell in cells) > 1
+def header_rank(cells: Sequence[Any], layouts: Layouts) -> tuple[bool, bool, bool]:
+    """Rank a line as the header. Where none fits, the likeliest is the one to show the user."""
+    return layouts.fits(cells), layouts.knows_any(cells), sum(not is_missing(cell) for cell in cells) > 1
 
 
 def rows_under(
@@ -27,14 +28,16 @@ def rows_under(
     while names and not names[-1]:
         names.pop()
     try:
-        layouts.check_header(names)
+        required = layouts.required_columns(names)
     except RowError as error:
         faults.stop(header_line, error)
     width = len(names)
+    # A stray delimiter pushes the last cell out. Where that cell may be empty, an empty surplus is a sign of it too.
+    widest = len(header) if faults.unit == "line" and names[-1] not in required else math.inf
     for line, cells in rows:
         if all(map(is_missing, cells)) or _repeats_header(cells, names):
             continue
-        if len(cells) > width and not all(map(is_missing, cells[width:])):
+        if len(cells) > width and (len(cells) > widest or not all(map(is_missing, cells[width:]))):
             advice = "Put double quotes around text that has the delimiter in it"
             if faults.unit == "row":
                 advice = "Give the column a name, or clear it"
@@ -69,7 +72,8 @@ def _numbered(reader: Any, lines_before: int, faults: Faults) -> Iterator[tuple[
     while True:
         line = lines_before + reader.line_num + 1
         try:
-            yield line, next(reader)
+            if (cells := next(reader)) != ["```"]:  # the end of a table that was pasted from a chat
+                yield line, cells
         except StopIteration:
             return
         except csv.Error as error:

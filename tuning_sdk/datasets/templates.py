@@ -9,6 +9,7 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tuning_sdk.datasets.faults import RowError
@@ -16,6 +17,7 @@ from tuning_sdk.datasets.messages import Tool, Turn
 from tuning_sdk.errors import ModelError
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(("first", "last", "index", "index0"))
 
 
 class TemplateRefusalError(RowError):
@@ -56,9 +58,11 @@ class _GenerationTag(Extension):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # The same result as the base class gives for message.role, without raising and catching AttributeError.
+        # The base class's results for message.role and loop.first, whose checks take half of a rendering's time.
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

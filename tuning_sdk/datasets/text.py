@@ -10,31 +10,27 @@ import chardet
 from tuning_sdk.datasets.faults import MAX_ROW_CHARACTERS, ROW_TOO_LARGE, Faults
 
 _BLOCK = 1 << 16
-# Left to choose among all code pages, any detector takes a few Western words for Czech or Hebrew.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_UNDECODED = "[\udc80-\udcff]"
-# What no Western language writes, and what other code pages or damaged UTF-8 look like in Windows-1252.
-_GARBLED = (
-    "[ÂÃ][\xa1-\xbf‚ƒ„†‡ˆ‰Š‹ŒŽ˜™š›œžŸ]|â€|ðŸ"  # UTF-8
-    "|[À-ÖØ-öø-ÿ]{4}|(?<!\\w)ÿ"  # Cyrillic, Greek, Hebrew, Arabic and East Asian code pages
-    "|[a-zà-ÿ][³¹¿¾][a-zà-ÿ]|[a-z]ì[a-z]{2}|ø[íì]|è[aáeíkn]s?[aáeíkn]?ý"  # Central European
-    "|ý[þð]|ý[a-z]{1,2}ý|[üö][þ]"  # Turkish
+_SCANNED = 1 << 28
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# A few words can't tell these apart for certain, so they are recognised only to be refused.
+_OTHER_CODE_PAGES = (
+    *("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("cp932", "cp949", "gb18030", "big5", "mac_roman", "cp850"),
 )
+_WESTERN_ODDS = 2  # how much likelier another code page must look before Windows-1252 is doubted
+_UNDECODED = "[\udc80-\udcff]"
+# One damaged byte makes UTF-8 pass for Windows-1252, in which it then reads like this.
+_DAMAGED_UTF8 = "[ÂÃ][\xa1-\xbf‚„†‡ˆ‰ŒŸœ]|â€|ðŸ|(?<!\\w)ÿ"
 
 
 def read_blocks(stream: IO[bytes], faults: Faults, *, newline: str | None) -> Iterator[str]:
-    """Yield the text in blocks that end at the end of a line, unless the line is very long."""
-    # Text in plain ASCII says nothing about the encoding, so the sample is the first block that is not.
-    while (sample := stream.read(_BLOCK)) and sample.isascii() and b"\0" not in sample:
-        pass
-    sample += stream.readline(_BLOCK)
-    stream.seek(0)
-    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"] or "utf-8"
-    unreadable = re.compile(f"{_UNDECODED}|{_GARBLED}" if encoding == "cp1252" else _UNDECODED)
+    """Yield the text in blocks that end at the end of a line, unless it is over the limit on a row."""
+    encoding = _encoding(stream)
+    unreadable = re.compile(f"{_UNDECODED}|{_DAMAGED_UTF8}" if encoding == "cp1252" else _UNDECODED)
     text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline)
     line = 1
     try:
-        while block := text.read(_BLOCK) + text.readline(_BLOCK):
+        while block := text.read(_BLOCK) + text.readline(MAX_ROW_CHARACTERS + 1):
             if not block.isascii() and (found := unreadable.search(block)):
                 faults.stop(line + block.count("\n", 0, found.start()), _describe(block, found))
             yield block
@@ -48,15 +44,30 @@ def read_blocks(stream: IO[bytes], faults: Faults, *, newline: str | None) -> It
 
 def read_lines(stream: IO[bytes], faults: Faults) -> Iterator[str]:
     """Yield each line with its ending. Unicode's own line separators are content."""
-    count, unfinished = 0, ""
+    count = 0
     for block in read_blocks(stream, faults, newline=""):
-        *lines, unfinished = io.StringIO(unfinished + block, newline="")
-        yield from lines
+        lines = io.StringIO(block, newline="").readlines()
         count += len(lines)
-        if len(unfinished) > MAX_ROW_CHARACTERS:
-            faults.stop(count + 1, ROW_TOO_LARGE)
-    if unfinished:
-        yield unfinished
+        if len(lines[-1]) > MAX_ROW_CHARACTERS:
+            faults.stop(count, ROW_TOO_LARGE)
+        yield from lines
+
+
+def _encoding(stream: IO[bytes]) -> str:
+    """Return the encoding to read with. For one that is not supported that is UTF-8, which fails at the right line."""
+    # Plain ASCII says nothing about the encoding, so the sample is the first block that is not.
+    while (sample := stream.read(_BLOCK)) and sample.isascii() and b"\0" not in sample and stream.tell() < _SCANNED:
+        pass
+    sample += stream.readline(_BLOCK)
+    stream.seek(0)
+    candidates = (*_UNICODE, "cp1252", *_OTHER_CODE_PAGES)
+    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=candidates, compat_names=False)
+    best, western = guesses[0], sample.decode("cp1252", "replace")
+    if best["encoding"] in (None, *_UNICODE):
+        return best["encoding"] or "utf-8"
+    # Code pages share many letters, so the guess may be another name for the same text.
+    likely = (guess for guess in guesses if guess["confidence"] * _WESTERN_ODDS >= best["confidence"])
+    return "cp1252" if any(sample.decode(str(guess["encoding"]), "replace") == western for guess in likely) else "utf-8"
 
 
 def _describe(block: str, found: re.Match[str]) -> str:

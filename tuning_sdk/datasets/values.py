@@ -34,6 +34,11 @@ def is_missing(value: object) -> bool:
     return value is None or type(value).__name__ in ("NAType", "NaTType") or _is_nan(value)
 
 
+def is_list(value: object) -> bool:
+    """pandas gives the lists of a Parquet file as arrays."""
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+
+
 def to_text(value: object, field: str) -> str:
     """Return `value` as a person would write it; the empty string if it is missing."""
     if type(value) is str:
@@ -72,7 +77,7 @@ def to_list(value: Any, field: str) -> list[Any]:
         return []
     if isinstance(value, str):
         value = parse_json(value, field)
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+    if is_list(value):
         return list(value)
     raise RowError(f'"{field}" should be a list')
 
@@ -92,7 +97,7 @@ def to_json_value(value: Any, field: str, depth: int = 0) -> Any:
         raise RowError(TOO_DEEP)
     if isinstance(value, Mapping):
         return {to_text(key, field): to_json_value(item, field, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple) or getattr(value, "ndim", 0):
+    if is_list(value):
         return [to_json_value(item, field, depth + 1) for item in value]
     if value is None or isinstance(value, int | float):
         return float(value) if isinstance(value, float) else value
