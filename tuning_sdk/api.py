@@ -1,0 +1,138 @@
+"""A read-only HTTP API for tuning plans and serving recommendations. No request can name a file or start a job."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Self
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.trustedhost import TrustedHostMiddleware
+from fastapi.responses import JSONResponse
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, create_model, model_validator
+
+from tuning_sdk import __version__
+from tuning_sdk.architectures import ModelShape
+from tuning_sdk.architectures.families import FAMILIES
+from tuning_sdk.deployment.listening import allowed_hosts
+from tuning_sdk.deployment.sizing import recommend
+from tuning_sdk.errors import InvalidRequestError, ModelError, TuningError, did_you_mean
+from tuning_sdk.model_files import ModelFiles
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.planning import TuningPlan
+from tuning_sdk.planning.registry import listed_config
+from tuning_sdk.planning.serving_report import ServingReport, ServingRequest
+from tuning_sdk.request import TuningRequest
+from tuning_sdk.submission import plan_tuning
+from tuning_sdk.validation import Frozen, Spec
+
+MAX_REQUEST_BYTES = 2**20
+
+# Fields are let in by name, so that one added to a request later, which may be a path, stays out until it is listed.
+_PLAN_FIELDS = (
+    *("accelerator_type", "accelerator", "accelerator_count", "machine_type", "tuning_job_location"),
+    *("train_steps", "epochs", "batch_size", "learning_rate", "learning_rate_multiplier", "method", "lora_rank"),
+    *("max_context_length", "long_examples", "columns", "default_context", "seed", "shuffle"),
+    *("optimize_for", "strategy", "max_cost_usd"),
+)
+_LAYOUT_FIELDS = (
+    *("tpu_topology", "replica_count", "engine", "dtype"),
+    *("device_count", "sharding", "micro_batch_tokens", "recomputed_layers"),
+)
+_SERVING_FIELDS = (
+    *("max_context_length", "concurrency", "accelerator_type", "accelerator", "machine_type"),
+    *("tensor_parallel", "dtype", "quantization", "location"),
+)
+_INLINE_MODEL = "inline-config"
+
+
+def _hub_id(text: str) -> str:
+    return ModelFiles(text, hub_only=True).reference
+
+
+class _AboutModel(Spec):
+    model_config = ConfigDict(defer_build=False)  # FastAPI reads the schema as a route is declared
+
+    model: Annotated[str, Field(max_length=200), AfterValidator(_hub_id)] | None = Field(
+        None, description="A Hugging Face Hub id. Give this or config.", examples=["Qwen/Qwen3-8B"]
+    )
+    config: dict[str, Any] | None = Field(None, description="The content of a config.json.")
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.model is None) == (self.config is None):
+            raise InvalidRequestError("Give either model, a Hub id, or config, the content of a config.json.")
+        return self
+
+    def opened(self) -> tuple[ModelFiles, ModelShape]:
+        files = ModelFiles(self.model or _INLINE_MODEL, hub_only=True)
+        config = (listed_config(self.model) or files.config) if self.model else self.config or {}
+        # Any other architecture is sized by building it, which a client's config must not make this server do.
+        if (model_type := str(config.get("model_type"))) not in FAMILIES:
+            raise ModelError(
+                f"The API has no formula for the model_type {model_type!r:.80}."
+                f"{did_you_mean(model_type[:80], FAMILIES)} "
+                "For other decoder-only models, use `tuning-sdk plan` or `tuning-sdk recommend`."
+            )
+        return files, ModelShape.from_config(config)
+
+
+def _fields_of(model: type[BaseModel], names: Iterable[str]) -> dict[str, Any]:
+    return {name: (model.model_fields[name].annotation, model.model_fields[name]) for name in names}
+
+
+Layout: Any = create_model("LayoutOverrides", __base__=Spec, **_fields_of(PipelineParameters, _LAYOUT_FIELDS))
+PlanQuery: Any = create_model(
+    "PlanQuery",
+    __base__=_AboutModel,
+    training_data=(list[dict[str, Any]] | None, Field(None, description="The rows themselves. Needs a Hub id.")),
+    pipeline_parameters=(Layout | None, Field(None, description="Fixes parts of the layout.")),
+    **_fields_of(TuningRequest, _PLAN_FIELDS),
+)
+ServingQuery: Any = create_model("ServingQuery", __base__=_AboutModel, **_fields_of(ServingRequest, _SERVING_FIELDS))
+
+
+class Problem(Frozen):
+    """Why a request got no answer. `error` is the name of the SDK's exception."""
+
+    error: str
+    detail: str
+
+
+async def _problem(_request: Request, error: Exception) -> JSONResponse:
+    if isinstance(error, RequestValidationError):
+        cause = error.errors()[0].get("ctx", {}).get("error")
+        plain = InvalidRequestError("The body should be a JSON object, sent as application/json.")
+        error = cause if isinstance(cause, TuningError) else plain
+    # A client's text may hold a lone surrogate, which has no UTF-8.
+    problem = Problem(error=type(error).__name__, detail=str(error).encode(errors="backslashreplace").decode())
+    return JSONResponse(problem.model_dump(), 422 if isinstance(error, InvalidRequestError) else 502)
+
+
+def create_app(host: str = "127.0.0.1") -> FastAPI:
+    """Return the ASGI application. `host` is the address that it will listen on."""
+    app = FastAPI(
+        title="tuning_sdk",
+        version=__version__,
+        description="Quotes for tuning and serving on Vertex AI. Nothing here starts a job or costs money.",
+        max_body_size=MAX_REQUEST_BYTES,
+        responses={422: {"model": Problem}, 413: {"description": "The body is larger than 1 MiB."}},
+        exception_handlers={TuningError: _problem, RequestValidationError: _problem},
+    )
+    app.add_middleware(TrustedHostMiddleware, allowed_hosts=allowed_hosts(host))
+
+    @app.post("/v1/tuning-plans", operation_id="plan_tuning")
+    def tuning_plan(query: PlanQuery) -> TuningPlan:
+        """Find the Vertex AI machine for a tuning job, with its memory, time and cost."""
+        if query.training_data is not None and query.model is None:
+            raise InvalidRequestError("training_data needs the model's tokenizer. Give model, a Hub id, not config.")
+        arguments = query.model_dump(include={*_PLAN_FIELDS, "pipeline_parameters"}, exclude_unset=True)
+        files, shape = query.opened()
+        request = TuningRequest.from_arguments(arguments | {"backend": "vertex"})
+        return plan_tuning(request, shape, files, query.training_data).plan
+
+    @app.post("/v1/serving-recommendations", operation_id="recommend_serving")
+    def serving_recommendations(query: ServingQuery) -> ServingReport:
+        """Find the Vertex AI machines worth serving a model on."""
+        files, shape = query.opened()
+        return recommend(ServingRequest(**query.model_dump(include=set(_SERVING_FIELDS))), shape, files.reference)
+
+    return app
