@@ -11,7 +11,7 @@ from typing import Literal, get_args
 import torch
 
 from tuning_sdk.datasets import ChatFormat
-from tuning_sdk.errors import InvalidRequestError
+from tuning_sdk.errors import InvalidRequestError, ModelError
 from tuning_sdk.inference.adapters import surviving_share
 from tuning_sdk.inference.export_check import ExportCheck, ExportMismatchError, check_export, record_answers
 from tuning_sdk.inference.model_card import model_card
@@ -104,6 +104,8 @@ def export_model(
 def _check_request(files: ModelFiles, adapter: bool, dtype: str | None) -> None:
     if dtype not in (None, *get_args(ExportDtype)):
         raise InvalidRequestError(f"dtype should be one of {', '.join(get_args(ExportDtype))}; got {dtype!r:.80}.")
+    if not (files.find("adapter_model.safetensors") if files.base else files.has_weights()):
+        raise ModelError(f"{files.reference} has no safetensors weights to export.")
     if adapter and dtype:
         raise InvalidRequestError("dtype applies to whole weights. Add merged=True, or leave dtype out.")
     if "quantization_config" in files.config and not adapter and (files.base or dtype):
@@ -137,6 +139,8 @@ def _save_whole_weights(files: ModelFiles, asked: ExportDtype | None, folder: Pa
     with quiet_progress():
         model.save_pretrained(folder)
     restore_config(folder, files.config)
+    for file in folder.glob("*.safetensors"):  # written for their owner alone, where a server may be another user
+        shutil.copymode(folder / "config.json", file)
     return _name(dtype)
 
 

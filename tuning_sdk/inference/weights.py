@@ -36,6 +36,10 @@ def load_model(
     with _loading(files):
         model = load_causal_lm(folder, dtype=dtype, device_map="auto" if on_gpu else "cpu", four_bit=four_bit)
     model.eval().requires_grad_(False)
+    for layer in model.modules():
+        # bitsandbytes repacks 4-bit weights for its CPU kernel, and fails on a layer that is not made of whole tiles.
+        if getattr(layer, "support_avx512bf16_for_cpu", False) and (layer.out_features % 32 or layer.in_features % 64):
+            layer.support_avx512bf16_for_cpu = False
     return with_adapter(model, files) if files.base else model
 
 

@@ -149,6 +149,22 @@ def test_shared_tokens_are_computed_once_and_finished_rows_no_more(tiny_model):
     assert sum(computed) == 100 + 2 * 64 + 6 * 5 + 8
 
 
+def test_four_bit_layers_of_any_width_run(tiny_model):
+    network = Network.load(ModelFiles(tiny_model(intermediate_size=80)), four_bit=True)
+
+    assert [len(answer) for answer in run(network, [[5, 6], [7]], [2, 3])] == [2, 3]
+
+
+def test_the_output_head_is_given_contiguous_rows(tiny_model):
+    network, layouts = load(tiny_model, "full"), []
+    head = network.model.get_output_embeddings()
+    head.register_forward_hook(lambda _, inputs, __: layouts.append(inputs[0].is_contiguous()))
+
+    prefill(network, awkward_prompts())
+
+    assert layouts and all(layouts)
+
+
 def test_prefill_and_decoding_can_be_called_apart(tiny_model):
     network, prompts = load(tiny_model, "full"), awkward_prompts()
 

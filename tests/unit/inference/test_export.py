@@ -9,7 +9,7 @@ from huggingface_hub import ModelCard
 from safetensors.torch import load_file, save_file
 
 from tuning_sdk.datasets import ChatFormat
-from tuning_sdk.errors import InvalidRequestError, StorageError
+from tuning_sdk.errors import InvalidRequestError, ModelError, StorageError
 from tuning_sdk.inference import export
 from tuning_sdk.inference.export_check import ExportMismatchError
 from tuning_sdk.inference.new_files import new_folder
@@ -53,6 +53,7 @@ def test_the_code_in_the_model_card_gets_the_tuned_answer(tuned_folder, tmp_path
     assert (result.check.same_tokens, result.check.tokens) == (21, 21)
     assert TextGenerationModel.from_pretrained(result).predict("sky?").text == model.predict("sky?").text == "blue"
     assert [path.name for path in tmp_path.iterdir()] == ["new"]
+    assert len({path.stat().st_mode for path in (tmp_path / "new/model").iterdir()}) == 1
 
 
 def test_a_merged_model_can_still_be_compared_with_its_base(tuned, rows, tmp_path):
@@ -116,6 +117,13 @@ def test_an_export_that_answers_differently_leaves_nothing(tuned, tmp_path, monk
     with pytest.raises(ExportMismatchError, match=message):
         tuned.export(tmp_path / "deep" / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_model_without_weights_is_refused_even_unchecked(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+
+    with pytest.raises(ModelError, match="no safetensors weights"):
+        TextGenerationModel.from_pretrained(folder).export(tmp_path / "out", check=False)
 
 
 def test_an_interrupted_export_leaves_an_empty_folder_empty(tuned, tmp_path, mocker):
