@@ -31,6 +31,7 @@ from tuning_sdk.pipeline.parameters import PipelineParameters
 PROJECT, REGION, BUCKET = "rehearsal", "us-central1", "staging"
 PARENT = r"projects/[^/]+/locations/[^/]+"
 _HERE = Path(__file__).parent
+IMAGE = _HERE / "image"
 _NOT_IN_THE_STEP = "google.cloud.aiplatform google.cloud.aiplatform_v1 torch numpy pandas psutil huggingface_hub"
 
 
@@ -212,7 +213,7 @@ class Rehearsal(JsonServer):
         home = tempfile.mkdtemp(prefix="container-", dir=self.scratch)
         base = {
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.defpath]),
-            "PYTHONPATH": str(_HERE / "image"),
+            "PYTHONPATH": os.pathsep.join(map(str, [IMAGE, IMAGE / "offline"])),
             "HOME": home,
             "TMPDIR": home,
             "STORAGE_EMULATOR_HOST": self.buckets.url,

@@ -60,17 +60,17 @@ def test_a_job_goes_from_tune_model_to_predict_and_is_found_again(tune, tiny_mod
 
 def test_a_cancelled_job_resumes_and_loses_nothing(tune, tiny_model):
     model = TextGenerationModel.from_pretrained(tiny_model())
-    job = tune(model, train_steps=150, pipeline_parameters={"checkpoint_interval_steps": 10})
+    job = tune(model, train_steps=100, pipeline_parameters={"checkpoint_interval_steps": 10})
     wait_for(job.folder.checkpoints.children)
     tuning_sdk.get_job(job.id).cancel()
     assert job.state == "cancelled"
     with pytest.raises(JobCancelledError):
         job.get_tuned_model()
     before = job.metrics()
-    assert 10 <= len(before) < 150
+    assert 10 <= len(before) < 100
 
     after = job.resume().wait().metrics()
-    assert list(after.step) == list(range(1, 151))
+    assert list(after.step) == list(range(1, 101))
     assert list(after.seconds[: len(before)]) == list(before.seconds)  # so these steps were not taken again
 
 

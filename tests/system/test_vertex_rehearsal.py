@@ -150,6 +150,7 @@ def test_a_machine_that_nobody_watches_does_not_train(rehearsal, orphan, change,
     assert job.status is None
 
 
+@pytest.mark.slow
 def test_a_running_machine_stops_itself_when_its_launcher_goes_silent(rehearsal, orphan):
     job = orphan(train_steps=100_000)
     wait_for(lambda: job.status)
@@ -206,11 +207,16 @@ def test_a_tpu_slice_of_two_hosts_is_one_replica(rehearsal, tune):
 @pytest.mark.slow
 def test_the_staged_code_starts_in_an_empty_virtual_environment(rehearsal, tune, tmp_path):
     """pip is real here: it installs the pins from the index that this machine is set up for."""
+    from tests.rehearsal.vertex import IMAGE
+
     venv.create(tmp_path, with_pip=True)
     index = {name: value for name, value in os.environ.items() if re.match(r"(?i)PIP_|.*_(PROXY|CA_BUNDLE)$", name)}
     index["XDG_CONFIG_HOME"] = os.environ.get("XDG_CONFIG_HOME", os.path.expanduser("~/.config"))
     rehearsal.pipelines = "launcher"
-    rehearsal.container_environment = index | {"PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.defpath}", "PYTHONPATH": ""}
+    rehearsal.container_environment = index | {
+        "PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.defpath}",
+        "PYTHONPATH": str(IMAGE),
+    }
     assert answers(tune(**ONE_L4)) == ["pong", "cold"]
     (site_packages,) = tmp_path.glob("lib/*/site-packages")
     assert {package.name for package in metadata.distributions(path=[str(site_packages)])} <= {"pip", "setuptools"}

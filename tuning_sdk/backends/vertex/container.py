@@ -87,7 +87,7 @@ def run(parameters: PipelineParameters, attempt_number: int) -> int:
 
 
 def _supervise(parameters: PipelineParameters, environment: Mapping[str, str], supervision: Supervision) -> int:
-    command = [sys.executable, "-P", "-m", "tuning_sdk.training", parameters.model_dump_json()]
+    command = [sys.executable, "-P", "-m", parameters.worker_module, parameters.model_dump_json()]
     if parameters.replica_count > 1 and os.path.exists(_NCCL_SETUP):
         command = ["bash", "-c", f'source {_NCCL_SETUP}; exec "$@"', "bash", *command]
     worker = subprocess.Popen(command, env=environment)

@@ -79,7 +79,8 @@ class Launcher:
         try:
             self._train()
             self._ledger.trained = True
-            self._ledger.model_name = registry.register(self._api, self._parameters, self._record.base_model)
+            if self._parameters.task == "tune":  # a shard of a sweep has no model of its own
+                self._ledger.model_name = registry.register(self._api, self._parameters, self._record.base_model)
         except BaseException as error:
             if isinstance(error, _Terminated):
                 error = JobFailedError("Vertex AI stopped the pipeline. resume() goes on from the last checkpoint.")
