@@ -84,7 +84,31 @@ def model_folder(name, scratch):
 
 
 def rows(kind):
-    rng, words = random.Random(kind), ["the", "a", "of", "to", "and", "in", "is", "it", "you", "that", "was", "for", "on", "are", "with", "as", "his", "they", "be", "at"]
+    rng, words = (
+        random.Random(kind),
+        [
+            "the",
+            "a",
+            "of",
+            "to",
+            "and",
+            "in",
+            "is",
+            "it",
+            "you",
+            "that",
+            "was",
+            "for",
+            "on",
+            "are",
+            "with",
+            "as",
+            "his",
+            "they",
+            "be",
+            "at",
+        ],
+    )
     prompt, answer = DATA[kind]
 
     def text(bounds):

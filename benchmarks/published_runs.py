@@ -88,7 +88,8 @@ def summarise(pairs):
             pair for pair in graded if pair[0].get("peak_allocated_gib") and (pair[0]["devices"] == "1") == single
         ]
         if errors := [abs(result["peak_gib"] / float(row["peak_allocated_gib"]) - 1) for row, result in measured]:
-            yield f"Grade A, {title}: {len(errors)} rows, mean error {statistics.fmean(errors):.2%}, worst {max(errors):.2%}"
+            mean = statistics.fmean(errors)
+            yield f"Grade A, {title}: {len(errors)} rows, mean error {mean:.2%}, worst {max(errors):.2%}"
     for outcome, wrong, verdict in (("failed", True, "said to fit"), ("ok", False, "said not to fit")):
         if results := [result for row, result in pairs if row.get("outcome") == outcome]:
             ids = [result["id"] for result in results if result["fits"] == wrong]

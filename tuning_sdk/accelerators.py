@@ -66,7 +66,7 @@ class Machine(Frozen):
     fp8: bool = False
     host_vcpus: int = 1
     host_ram_bytes: int = 0
-    prices: dict[Strategy, Price] = {}
+    prices: dict[Strategy, Price] = Field(default_factory=dict)
     regions: tuple[str, ...] = ()
     quota_id: str = ""
     quota_metric: str = ""

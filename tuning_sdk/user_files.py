@@ -1,4 +1,4 @@
-"""The YAML files in which users add machines and registry entries."""
+"""The YAML files in which users state machines, registry entries and sweeps."""
 
 import os
 from pathlib import Path
@@ -21,8 +21,8 @@ def file_version(name: str | os.PathLike[str]) -> tuple[Path, tuple[int, int]]:
     return path, (status.st_mtime_ns, status.st_size)
 
 
-def read_yaml(path: Path, section: str, optional: tuple[str, ...] = ()) -> dict[str, Any]:
-    """Return the content of a file that has a list of mappings under `section`."""
+def load_yaml(path: Path, *, as_text: bool = False) -> Any:
+    """Return a file's content. With `as_text`, values such as `no`, `010` and `1e-4` are left for pydantic to read."""
     import yaml
 
     class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
@@ -35,17 +35,27 @@ def read_yaml(path: Path, section: str, optional: tuple[str, ...] = ()) -> dict[
                 seen.add(str(key.value))
             return super().construct_mapping(node, deep)
 
+    if as_text:
+        Loader.yaml_implicit_resolvers = {
+            first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+            for first, resolvers in Loader.yaml_implicit_resolvers.items()
+        }
     try:
-        content = yaml.load(path.read_bytes(), Loader)
+        return yaml.load(path.read_bytes(), Loader)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise InvalidRequestError(f"Can't read {path} as YAML: {' '.join(str(error).split())}") from None
+
+
+def read_yaml(path: Path, section: str, optional: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Return the content of a file that has a list of mappings under `section`."""
+    content = load_yaml(path)
     known = ("version", section, *optional)
     entries = content.get(section) if isinstance(content, dict) else None
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise InvalidRequestError(
             f'{path} should be YAML with a list under "{section}:", each item starting "- name:".'
         )
-    if content.get("version", FORMAT_VERSION) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
+    if str(content.get("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise InvalidRequestError(
             f"{path} has version {content['version']}, and this release reads version {FORMAT_VERSION}."
         )

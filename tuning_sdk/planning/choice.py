@@ -70,7 +70,8 @@ class Choice:
             return quota.get(machine.quota_id_for(strategy), machine.chips)
 
         def shortfall(machine: Machine) -> str:
-            return f"it needs {machine.chips} of the quota {machine.quota_id_for(strategy)}, and the project has {allowed(machine)}"
+            name = machine.quota_id_for(strategy)
+            return f"it needs {machine.chips} of the quota {name}, and the project has {allowed(machine)}"
 
         if not self._prefer(lambda offer: offer.machine.chips <= allowed(offer.machine), shortfall):
             machine = min(self.offers, key=lambda offer: (not offer.machine.bf16, offer.usd)).machine
@@ -106,7 +107,8 @@ class Choice:
                 better = next(
                     other for other in front.values() if other.usd <= offer.usd and other.seconds <= offer.seconds
                 )
-                reason = f"it fits, at {usd(offer.usd)} for {duration(offer.seconds)}, but {better.machine.name} is as cheap and as fast"
+                figures = f"{usd(offer.usd)} for {duration(offer.seconds)}"
+                reason = f"it fits, at {figures}, but {better.machine.name} is as cheap and as fast"
                 self.rejected.append((offer.machine, reason))
         chips = {best.machine.chip}  # machines of one chip run out of stock, and of quota, together
         for offer in eligible:

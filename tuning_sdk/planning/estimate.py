@@ -1,5 +1,7 @@
 """What a memory estimate says."""
 
+from pydantic import Field
+
 from tuning_sdk.validation import Frozen
 
 
@@ -15,7 +17,7 @@ class MemoryEstimate(Frozen):
     activations_bytes: int
     logits_bytes: int
     buffers_bytes: int  # gathered, dequantized and other passing copies of weights
-    phases: dict[str, int] = {}  # the most bytes of tensors in each phase
+    phases: dict[str, int] = Field(default_factory=dict)  # the most bytes of tensors in each
     host_bytes: int = 0  # of each machine
     disk_bytes: int = 0
 

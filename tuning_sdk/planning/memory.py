@@ -155,7 +155,7 @@ class MemoryModel:
     ) -> list[_Moment]:
         width, stream, ours, last = self.width, self.stream, self.ours, len(self.shape.layers) - 1
         sharded, moments = shards > 1, []
-        # Our trainer adds each gradient to its total at once, unless FSDP, or the other use of a tied table, is to come.
+        # Our trainer adds each gradient to its total at once, unless it waits for FSDP or a tied table's.
         gradients_wait = self.full and (sharded or not ours)
         head = self.sizes.table * width if gradients_wait or (self.full and self.shape.tied_embeddings) else 0
         of_done_layer = units.state.optimizer // 2 // (last + 1) if self.full and not ours else 0
@@ -213,8 +213,7 @@ class MemoryModel:
         """Loading, evaluation and saving. Our trainer keeps each below a step's peak, so no layout turns on them."""
         sizes, units, width = self.sizes, self.sizes.sharded(shards), self.width
         state, root = units.state, units.outer.stored if shards > 1 else 0
-        whole = max(sizes.outer, sizes.largest_layer) * (FLOAT if self.full else width)
-        arriving = whole if shards > 1 else sizes.largest * width * (self.setup.method == "qlora")
+        arriving = max(sizes.outer, sizes.largest_layer) * (FLOAT if self.full else width) * (shards > 1)
         moments = state.optimizer * 2 // (3 if state.optimizer == 3 * state.gradients else 2)
         return [
             ("loading", 0, 0, arriving - state.gradients - moments, 0),  # before those two exist

@@ -4,14 +4,14 @@ import json
 import math
 from typing import TYPE_CHECKING, Any
 
-from tuning_sdk.accelerators import Machine, catalog, find_chips, with_clusters
+from tuning_sdk.accelerators import catalog, with_clusters
 from tuning_sdk.architectures import ModelShape
 from tuning_sdk.errors import InvalidRequestError, ModelError
 from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.planning.advice import advise
 from tuning_sdk.planning.choice import LONGEST_JOB_SECONDS, Choice
 from tuning_sdk.planning.job import Job, Pinned
-from tuning_sdk.planning.local import local_machine
+from tuning_sdk.planning.local import local_share
 from tuning_sdk.planning.plan import Dimensions, Quote, Rejection, TuningPlan
 from tuning_sdk.planning.registry import load_registry
 from tuning_sdk.planning.remedies import more_room, nothing_fits
@@ -40,11 +40,12 @@ def plan_job(
     examples: "Examples | None" = None,
     evaluation: "Examples | None" = None,
     quota: Quota = None,
+    cpu_threads: int | None = None,
 ) -> TuningPlan:
     """Choose the machine and layout of a job, and resolve every default.
 
     `quota` holds the project's limits by id. "default" means that they could not be read, and `None` that there is
-    no project.
+    no project. `cpu_threads` is a local job's share of the cores, if it won't have them all.
 
     Raises:
         NoMachineFitsError: with the limiting part and the changes that would fit.
@@ -59,7 +60,9 @@ def plan_job(
     listed = with_clusters(catalog(request.options.machines_file))
     cloud = Market(listed, Wanted(location=DEFAULT_LOCATION), schedule.timed_steps, support, local=False)
     if local:
-        market = Market([_local_machine(request, job)], Wanted(), schedule.timed_steps, support, local=True)
+        market = Market(
+            [local_share(request, job.pinned, cpu_threads)], Wanted(), schedule.timed_steps, support, local=True
+        )
     else:
         market = Market(listed, _wanted(request, location), schedule.timed_steps, support, local=False)
     ranking = market.rank(job)
@@ -147,37 +150,6 @@ def _wanted(request: TuningRequest, location: str | None) -> Wanted:
     )
 
 
-def _local_machine(request: TuningRequest, job: Job) -> Machine:
-    """Return the part of this computer that the job uses, or say that it lacks what the request names."""
-    machine = local_machine()
-    if machine.accelerator_type == "GPU" and job.pinned.engine == "jax" and not request.accelerator_type:
-        machine = local_machine(use_accelerator=False)
-    lacks = {
-        f"a {request.accelerator_type}": request.accelerator_type not in (None, machine.accelerator_type),
-        f"{request.accelerator}": request.accelerator not in (None, machine.chip)
-        and machine.chip not in find_chips(request.accelerator or "", catalog(request.options.machines_file)),
-        f"{request.accelerator_count} accelerators": (request.accelerator_count or 0) > machine.accelerator_count,
-        f"machine type {request.machine_type}": request.machine_type not in (None, "local"),
-        "a TPU slice": bool(request.pipeline_parameters.get("tpu_topology")),
-    }
-    if missing := next((name for name, lacking in lacks.items() if lacking), None):
-        has = f"{machine.chips} x {machine.chip}" if machine.accelerator_type else "only a CPU"
-        raise InvalidRequestError(
-            f'The request is for {missing}, and this machine has {has}. To rent one, pass backend="vertex".'
-        )
-    count = job.pinned.device_count or request.accelerator_count or machine.devices
-    if machine.accelerator_type == "GPU" and count < machine.devices:
-        return machine.model_copy(update={"accelerator_count": count, "devices": count})
-    if machine.accelerator_type or count == 1:
-        return machine
-    # Workers on one CPU divide its cores. JAX's devices live in one process, whose memory is counted whole.
-    shared = ["tflops_per_device", "memory_gb_per_second"]
-    divided: dict[str, Any] = {name: getattr(machine, name) / count for name in shared}
-    if job.pinned.engine != "jax":
-        divided["usable_bytes_per_device"] = machine.host_ram_bytes // count
-    return machine.model_copy(update={"devices": count, **divided})
-
-
 def _requested(request: TuningRequest) -> dict[str, Any]:
     """Return the parameters that the request states under their own names."""
     spec = request.tuning_evaluation_spec
@@ -225,8 +197,8 @@ def _notes(request: TuningRequest, job: Job, quote: Quote, measured: bool) -> li
         notes.append("Memory and speed are estimates: the registry has no run of this job on a real GPU.")
     if quote.prices_as_of and quote.prices_as_of[:1].isdigit():
         notes.append(
-            f"Prices are of {quote.prices_as_of}. The catalog's are us-central1's list prices with Vertex AI's 15% fee, "
-            "and leave out disks and storage."
+            f"Prices are of {quote.prices_as_of}. The catalog's are us-central1's list prices with Vertex AI's "
+            "15% fee, and leave out disks and storage."
         )
     if request.strategy == "spot" and quote.prices_as_of:
         notes.append("Each preemption of a spot machine adds a start-up and the steps since the last checkpoint.")

@@ -41,6 +41,13 @@ class Measurement(Frozen):
     overhead_seconds: PositiveNumber | None = None
     required_bytes: int | None = None
 
+    @model_validator(mode="after")
+    def _states_the_machines_speed(self) -> Self:
+        machine = self.machine
+        if not (machine.usable_bytes_per_device and machine.tflops_per_device and machine.memory_gb_per_second):
+            raise ValueError("should keep the machine's figures as they were saved")
+        return self
+
 
 class Limits(Frozen):
     """Upper bounds, each compared by itself. One that is left out is no bound."""
@@ -60,7 +67,7 @@ class Runtime(Frozen):
     evidence: Evidence
     hardware: str | None = None
     date: datetime.date | None = None
-    versions: dict[str, str] = {}
+    versions: dict[str, str] = Field(default_factory=dict)
     learning_rate: PositiveNumber | None = None  # the default, where the request has none
     measurement: Measurement | None = None
 
@@ -126,13 +133,14 @@ class Support:
         for method, run in runs:
             theirs = replace(job, method=method, lora_rank=run.lora_rank, workload=run.workload, pinned=Pinned())
             used = run.layout
-            clock = StepClock(theirs, Devices.of(machine), used.engine, used.dtype)
+            clock = StepClock(theirs, Devices.of(run.machine), used.engine, used.dtype)
             modelled = clock.seconds(
                 used.device_count, used.sharding == "shard", used.micro_batch_tokens, used.recomputed_layers
             )
             logs.append(math.log(run.workload.tokens / run.tokens_per_second / modelled))
             distance = abs(math.log(run.workload.computed_tokens / job.workload.computed_tokens))
-            weights.append(1 / (0.25 + distance + (used.dtype != layout.dtype)) ** 2)
+            distance += (used.dtype != layout.dtype) + 3 * (run.machine.tflops_per_device != machine.tflops_per_device)
+            weights.append(1 / (0.25 + distance) ** 2)
         factor = math.exp(sum(weight * log for weight, log in zip(weights, logs, strict=True)) / sum(weights))
         overheads = sorted(run.overhead_seconds for _, run in runs if run.overhead_seconds)
         return MeasuredSpeed(factor, overheads[len(overheads) // 2] if overheads else None)
@@ -164,12 +172,11 @@ class Support:
             return Verdict(evidence, {"learning_rate": rates[0]} if rates else {}, notes)
         if self.name is None:
             fault = f"The registry has no model with the dimensions of {reference}"
-        elif not here:
-            fault = f'The registry has no entry for {self.name} with accelerator_type="{device}"'.replace(
-                ' with accelerator_type="CPU"', " on a CPU"
-            )
         elif not excesses:
-            fault = f'The registry has no entry for {self.name} with method="{request.method}" on a {device}'
+            setting = (
+                f'method="{request.method}"' if here else f"accelerator_type={quote.machine.accelerator_type or None}"
+            )
+            fault = f"The registry has no entry for {self.name} with {setting} on a {device}"
         else:
             fault = f"{' and '.join(min((excess for excess, _ in excesses), key=len))} for {self.name} on a {device}"
         if request.options.strict:

@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 
-from tuning_sdk.architectures import NF4
+from tuning_sdk.architectures import NF4, ModelShape
 from tuning_sdk.pipeline.parameters import Dtype, Engine
 from tuning_sdk.planning.job import Devices, Job
 from tuning_sdk.planning.tpu_memory import row_tokens, shares_prefixes
@@ -103,12 +103,16 @@ def _per_token(job: Job, width: int) -> tuple[int, int, float, int, int, int]:
     )
 
 
+def machine_start_seconds(shape: ModelShape) -> float:
+    """Return the time that a rented machine takes to install the trainer and download the model."""
+    return _INSTALL_SECONDS + shape.weights_bytes() / _TRANSFER_BYTES_PER_SECOND
+
+
 def overhead_seconds(job: Job, devices: Devices, engine: Engine, local: bool) -> float:
     """Return the time outside steps: starting, loading the model and saving the result."""
     weights = job.shape.weights_bytes()
     saved = weights if job.method == "full" else 4 * job.trainable_parameters
-    compiling = _COMPILE_SECONDS[engine] if devices.kind else 0
+    starting = (_COMPILE_SECONDS[engine] if devices.kind else 0) + weights / _LOAD_BYTES_PER_SECOND
     if local:
-        return _LOCAL_START_SECONDS[engine] + compiling + (weights + saved) / _LOAD_BYTES_PER_SECOND
-    moving = (weights + saved) / _TRANSFER_BYTES_PER_SECOND + weights / _LOAD_BYTES_PER_SECOND
-    return _INSTALL_SECONDS + compiling + moving
+        return _LOCAL_START_SECONDS[engine] + starting + saved / _LOAD_BYTES_PER_SECOND
+    return machine_start_seconds(job.shape) + starting + saved / _TRANSFER_BYTES_PER_SECOND

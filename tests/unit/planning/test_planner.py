@@ -215,6 +215,7 @@ def test_planning_a_listed_model_imports_nothing_heavy():
     code = (
         "import sys, tuning_sdk.language_models as m;"
         f"m.ChatModel.from_pretrained('{MEDIUM}').plan_tuning(max_context_length=512, accelerator_type='GPU');"
-        "print([n for n in ('torch','transformers','kfp','pandas','numpy','google.cloud.aiplatform') if n in sys.modules])"
+        "heavy = 'torch transformers kfp pandas numpy google.cloud.aiplatform'.split();"
+        "print([name for name in heavy if name in sys.modules])"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
