@@ -1,0 +1,63 @@
+"""The manual's examples. A `python` block is run; a `py` block needs a cloud or a job of the reader's own."""
+
+import ast
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import click
+import pytest
+
+from tuning_sdk.cli import main
+
+CHECKOUT = Path(__file__).parents[2]
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+NOTEBOOK = CHECKOUT / "examples" / "tour.ipynb"
+
+
+def blocks(page, *languages):
+    if page == NOTEBOOK:
+        return [
+            "".join(cell["source"]) for cell in json.loads(page.read_text())["cells"] if cell["cell_type"] == "code"
+        ]
+    return re.findall(rf"^```(?:{'|'.join(languages)})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def runnable(page):
+    program = "\n".join(blocks(page, "python"))
+    heavy = page.name != "README.md" and re.search(r"tune_model\(|\.deploy\(|\.run\(|\.predict\(", program)
+    return pytest.param(program, id=page.name, marks=[pytest.mark.slow] if heavy else [])
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("program", [runnable(page) for page in [*PAGES, NOTEBOOK] if blocks(page, "python")])
+def test_the_examples_of_a_page_run(program, tmp_path):
+    examples = shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
+    for name in ("train.jsonl", "test.jsonl"):
+        shutil.copy(examples / f"home_{name}", tmp_path / name)
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_has_valid_code_real_options_and_no_dead_link(page):
+    for block in blocks(page, "py"):
+        ast.parse(block)
+    for line in "\n".join(blocks(page, "sh", "console")).replace("\\\n", " ").splitlines():
+        if found := re.search(r"^(?:\$ )?(?:\.venv/bin/)?tuning-sdk (.*)", line):
+            words, command = shlex.split(found[1], comments=True), main
+            while isinstance(command, click.Group) and words and not words[0].startswith("-"):
+                command = command.get_command(None, words.pop(0))
+                assert command, line
+            known = {flag for option in command.params for flag in (*option.opts, *option.secondary_opts)}
+            assert {word for word in words if word.startswith("--")} <= known | {"--help"}, line
+    for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert heading in {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
