@@ -1,7 +1,6 @@
 """LoRA for either engine: which modules are adapted, how the adapter starts, and peft's files for it."""
 
 import json
-import re
 import zlib
 from collections.abc import Iterable
 from pathlib import Path
@@ -88,12 +87,12 @@ def save_adapter(
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=1), encoding="utf-8")
 
 
-def _targets(model: Any, adapted: list[str]) -> list[str] | str:
-    """Name the modules by their last part if peft would then find no others, and else by a regular expression."""
+def _targets(model: Any, adapted: list[str]) -> list[str]:
+    """Name the modules by their last part if peft would then find no others, and else in full."""
     endings = {name.rpartition(".")[2] for name in adapted}
     matched = [name for name, _ in model.named_modules() if name.rpartition(".")[2] in endings]
     # peft reads an MLP's names as those of the fused experts in a model that has any.
     has_experts = any(parameter.ndim == 3 for parameter in decoder_layers(model).parameters())
     if matched == adapted and not (has_experts and endings & {"gate_proj", "up_proj", "down_proj"}):
         return sorted(endings)
-    return "|".join(sorted({re.sub(r"(?<=\\\.)\d+(?=\\\.)", r"\\d+", re.escape(name)) for name in adapted}))
+    return adapted

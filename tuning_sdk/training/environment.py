@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 _DEFAULTS = {
     # Huge pages for the heap: a fault for each 4 KiB of it slows the imports and the first steps.
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+    # Its caches of small blocks keep freed tensors from merging, which leaves a tenth of the heap unusable.
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0",
     # oneDNN keeps 0.7 MiB of kernels for each shape of matmul, by default for 1,024 shapes in each of two caches.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256",
     "LRU_CACHE_CAPACITY": "256",

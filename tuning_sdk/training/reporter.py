@@ -32,9 +32,9 @@ class Reporter:
         self._events_folder = Path(self._folder.tensorboard.uri) if self._is_local else scratch / "logs"
         if is_leader and parameters.tensorboard_resource_id:
             require_extra("train", "TensorBoard", "tensorboard")
-            from tensorboard.summary import Writer
+            from torch.utils.tensorboard import SummaryWriter
 
-            self._events = Writer(str(self._events_folder))
+            self._events = SummaryWriter(self._events_folder, purge_step=first_step if self.steps else None)
 
     def add_step(self, row: StepMetrics) -> None:
         self.steps.append(row)

@@ -69,8 +69,14 @@ def first_gradients(state):
     return {name.removeprefix(FIRST_MOMENT): 10 * state[name] for name in state if name.startswith(FIRST_MOMENT)}
 
 
-def stock_model(parameters, weights, **options):
+def stock_model(parameters, weights):
     """Load transformers' and peft's own model, with `weights` as its trained tensors."""
+    options = {}
+    if parameters.method == "qlora":
+        import_bitsandbytes()
+        options["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+        )
     model = transformers.AutoModelForCausalLM.from_pretrained(
         parameters.large_model_reference, dtype=torch.float32, attn_implementation="eager", **options
     ).eval()
@@ -102,8 +108,8 @@ def stock_loss(model, sequences):
     return total / sum(int(sequence.trained[1:].sum()) for sequence in sequences)
 
 
-def stock_step(parameters, weights, sequences, **options):
-    model, trained = stock_model(parameters, weights, **options)
+def stock_step(parameters, weights, sequences):
+    model, trained = stock_model(parameters, weights)
     loss = stock_loss(model, sequences)
     gradients = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
     return loss.item(), dict(zip(trained, gradients, strict=True))

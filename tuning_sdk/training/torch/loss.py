@@ -11,7 +11,7 @@ class Chunks(NamedTuple):
     softmax_rows: int  # in float32 at a time
 
 
-CPU_CHUNKS = Chunks(256, 8)
+CPU_CHUNKS = Chunks(512, 8)
 GPU_CHUNKS = Chunks(1024, 256)
 
 

@@ -72,7 +72,7 @@ class Projection:
             narrow_grad /= 1 - first.lora_dropout
         unscaled = [
             *torch.mm(narrow_grad.T, inputs).chunk(len(downs)),
-            *(torch.mm(grad.T, part) for grad, part in zip(grads, narrow.chunk(len(ups), 1), strict=True)),
+            *(torch.mm(part.T, grad).T for grad, part in zip(grads, narrow.chunk(len(ups), 1), strict=True)),
         ]
         torch._foreach_add_([weight.total_grad for weight in (*downs, *ups)], unscaled, alpha=first.lora_scale)
         return [None], narrow_grad
