@@ -135,8 +135,8 @@ def _to_columns(examples: Iterable[Sequence[TokenSequence]]) -> Columns:
     if any(len(ids) != len(trained) for ids, trained in sequences):
         raise ValueError("A sequence needs one trained flag for each id.")
     values: dict[str, Any] = {
-        "ids": np.concatenate([sequence.ids for sequence in sequences] or [np.empty(0)]),
-        "trained": np.concatenate([sequence.trained for sequence in sequences] or [np.empty(0)]),
+        "ids": np.concatenate([sequence.ids for sequence in sequences] or [np.empty(0, np.int32)]),
+        "trained": np.concatenate([sequence.trained for sequence in sequences] or [np.empty(0, np.bool_)]),
         "sequence_lengths": [len(sequence.ids) for sequence in sequences],
         "sequence_counts": [len(example) for example in examples],
     }

@@ -12,7 +12,7 @@ from tuning_sdk.datasets.text import read_blocks
 from tuning_sdk.datasets.values import WrittenFloat
 
 # Besides space and commas: the byte-order marks of joined files, Ctrl-Z, comments, and the fence of a pasted answer.
-_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```).*)*+")
+_BETWEEN_ROWS = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```).*)*")
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
