@@ -9,6 +9,7 @@ import argparse
 import json
 import os
 import random
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -35,6 +36,7 @@ MODELS = {
 }
 # name: (least and most words in a prompt, the same for an answer)
 DATA = {"short": ((4, 16), (1, 4)), "answers": ((10, 40), (20, 80)), "long": ((250, 400), (5, 20))}
+WORDS = ["the", "a", "of", "to", "and", "in", "is", "it", "you", "that", "was", "for", "on", "are", "with", "as"]
 FLOAT32, SHARDED = {"dtype": "float32"}, {"device_count": 2, "sharding": "shard"}
 # model, data, method, steps, overrides
 JOBS = [
@@ -84,35 +86,11 @@ def model_folder(name, scratch):
 
 
 def rows(kind):
-    rng, words = (
-        random.Random(kind),
-        [
-            "the",
-            "a",
-            "of",
-            "to",
-            "and",
-            "in",
-            "is",
-            "it",
-            "you",
-            "that",
-            "was",
-            "for",
-            "on",
-            "are",
-            "with",
-            "as",
-            "his",
-            "they",
-            "be",
-            "at",
-        ],
-    )
+    rng = random.Random(kind)
     prompt, answer = DATA[kind]
 
     def text(bounds):
-        return " ".join(rng.choices(words, k=rng.randint(*bounds)))
+        return " ".join(rng.choices(WORDS, k=rng.randint(*bounds)))
 
     return [{"input_text": text(prompt), "output_text": text(answer)} for _ in range(400)]
 
@@ -120,7 +98,7 @@ def rows(kind):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="*", default=[""], help="run the jobs whose name has one of these")
-    parser.add_argument("--scratch", type=Path, help="keep the models and jobs here")
+    parser.add_argument("--scratch", type=Path, help="keeps the models and measurements for the next run")
     arguments, ratios = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as temporary:
         scratch = arguments.scratch or Path(temporary)
@@ -129,13 +107,16 @@ def main():
             name = " ".join([model.rpartition("/")[2], data, method, *map(str, overrides.values())])
             if not any(word in name for word in arguments.only):
                 continue
-            job = TextGenerationModel.from_pretrained(model_folder(model, scratch)).tune_model(
-                rows(data), method=method, train_steps=steps, backend="local", pipeline_parameters=overrides
-            )
-            job.wait()
-            measured = json.loads((Path(job.output_dir) / "status.json").read_text())["measured"]["required_bytes"]
-            ratios.append(job.plan.memory.required_bytes / measured)
-            figures = {"required_mib": job.plan.memory.required_bytes >> 20, "resident_mib": measured >> 20}
+            loaded = TextGenerationModel.from_pretrained(model_folder(model, scratch))
+            settings = {"method": method, "train_steps": steps, "backend": "local", "pipeline_parameters": overrides}
+            required = loaded.plan_tuning(rows(data), **settings).memory.required_bytes
+            if not (kept := scratch / f"{name}.json").exists():
+                job = loaded.tune_model(rows(data), **settings)
+                job.wait()
+                shutil.copy(Path(job.output_dir) / "status.json", kept)
+            measured = json.loads(kept.read_text())["measured"]["required_bytes"]
+            ratios.append(required / measured)
+            figures = {"required_mib": required >> 20, "resident_mib": measured >> 20}
             print(json.dumps({"job": name, **figures, "ratio": round(ratios[-1], 3)}), flush=True)
     print(f"{len(ratios)} jobs: required_bytes is {min(ratios):.2f} to {max(ratios):.2f} times the peak")
 

@@ -3,11 +3,10 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 
-@dataclass(frozen=True)
-class Weight:
+class Weight(NamedTuple):
     """A parameter tensor. A linear module's is `(outputs, inputs)`; fused experts are `(experts, outputs, inputs)`."""
 
     name: str  # of its module, within the layer

@@ -1,9 +1,10 @@
 """A whole model's shape."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from tuning_sdk.architectures.config import Config
@@ -41,7 +42,7 @@ class ModelShape:
     quantization: Quantization | None = None
     logit_transform: bool = False  # logits are scaled or capped after the head
     max_positions: int | None = field(default=None, compare=False)
-    stored_dtype: str | None = field(default=None, compare=False)
+    stored_dtype: str | None = None
     rope_type: str = field(default="default", compare=False)
 
     @classmethod
@@ -51,6 +52,12 @@ class ModelShape:
         Raises:
             ModelError: a dimension is missing, or the model is of a kind that can't be tuned.
         """
+        return cls._from_json(json.dumps(dict(config), default=str))
+
+    @classmethod
+    @lru_cache(maxsize=64)  # the same object for the same config makes the planner's caches quick to search
+    def _from_json(cls, config_text: str) -> "ModelShape":
+        config = json.loads(config_text)
         outer = Config(config)
         model_type = config.get("model_type")
         if not model_type or not isinstance(model_type, str):
@@ -141,13 +148,15 @@ def stated_dtype(config: Mapping[str, Any]) -> str | None:
 
 def _layers(text: Config, text_type: str, family: Family) -> tuple[Layer, ...]:
     depth = len(nemotron_blocks(text)) if text_type == "nemotron_h" else text.depth
-    layers = [DECODERS[text_type](text, index) for index in range(depth)]
     marked: dict[Layer, Layer] = {}  # equal layers become one object, whose sums are then worked out once
-    for layer in layers:
-        if layer not in marked:
-            weights = (replace(w, adapted=w.kind == "linear" and family.adapts(w.name)) for w in layer.weights)
-            marked[layer] = replace(layer, weights=tuple(weights))
-    return tuple(marked[layer] for layer in layers)
+    layers = []
+    for index in range(depth):
+        layer = DECODERS[text_type](text, index)
+        if (known := marked.get(layer)) is None:
+            weights = (w._replace(adapted=w.kind == "linear" and family.adapts(w.name)) for w in layer.weights)
+            known = marked[layer] = replace(layer, weights=tuple(weights))
+        layers.append(known)
+    return tuple(layers)
 
 
 def _outer_weights(text: Config, text_type: str, tied: bool) -> tuple[Weight, ...]:

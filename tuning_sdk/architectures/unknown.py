@@ -1,9 +1,7 @@
 """The shape of an architecture that has no formula here, found by running it on fake tensors."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -27,15 +25,9 @@ def traced_shape(config: Mapping[str, Any]) -> ModelShape:
             f'The architecture "{config["model_type"]}" has no closed-form estimate. With torch installed it is traced '
             "instead. In a checkout of tuning_sdk, run: pip install '.[train]'"
         )
-    return _traced(json.dumps(config, default=str))
-
-
-@lru_cache(maxsize=8)
-def _traced(config_text: str) -> ModelShape:
     import torch
     import transformers
 
-    config = json.loads(config_text)
     model_type = config["model_type"]
     tasks = transformers.models.auto.modeling_auto
     if model_type in tasks.MODEL_FOR_MASKED_LM_MAPPING_NAMES:

@@ -24,6 +24,7 @@ class Style(NamedTuple):
     context: int  # tokens in a sequence
     attention_block: int = 0  # queries at a time, where attention is plain matrix products
     on_cpu: bool = False
+    kept_keys: int = 0  # attention weights that each head keeps for a token
 
 
 class Moment(NamedTuple):
@@ -226,8 +227,9 @@ class _Chain:
             scores = heads.heads * style.context * FLOAT
             self.add(kept * FLOAT // width + scores, 2 * scores)
         elif style.attention_block:
-            scores = (4 + heads.softcapped) * style.attention_block * heads.heads * width
+            scores = (3 + 2 * heads.softcapped) * style.attention_block * heads.heads * width
             span = min(style.context, (heads.window or style.context) + style.attention_block)
+            kept += 0 if heads.softcapped else heads.heads * width * min(style.kept_keys, span)
             self.add(kept, passing + (keys + values) * (FLOAT + 2 * width), scores * span)
         else:
             fused_kernel = True

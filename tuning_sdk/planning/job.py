@@ -1,7 +1,8 @@
 """A job and a way to lay it out, as the plain hashable values that the planner's arithmetic works on."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from tuning_sdk.accelerators import Machine
 from tuning_sdk.architectures import ModelShape
@@ -31,6 +32,10 @@ class Pinned(NamedTuple):
     sharding: Sharding | None = None
     micro_batch_tokens: int | None = None
     recomputed_layers: int | None = None
+
+    @classmethod
+    def of(cls, overrides: Mapping[str, Any]) -> Self:
+        return cls._make(map(overrides.get, cls._fields))
 
 
 @dataclass(frozen=True)

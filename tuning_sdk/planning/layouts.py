@@ -1,10 +1,9 @@
 """The fastest layout of a job that fits a set of devices."""
 
 import math
-from bisect import bisect_left
 from collections.abc import Iterator
-from functools import lru_cache
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 from tuning_sdk.pipeline.parameters import Dtype, Engine
 from tuning_sdk.planning.advice import TIGHT_SHARE
@@ -20,13 +19,43 @@ _AMPLE_TOKENS = {"GPU": 8192, "TPU": 8192, "": 1024}
 _LEAST_TOKENS = 128
 
 
-class Fit(NamedTuple):
+@dataclass
+class Fit:
     """A layout with its figures. If nothing fits, it is the one that needs least memory."""
 
-    layout: Layout
-    memory: MemoryEstimate
-    step_seconds: float
-    fits: bool
+    search: "_Search"
+    sharded: bool
+    budget: int
+    recomputed: int
+    step_seconds: float | None  # `None` if it does not fit
+
+    @property
+    def engine(self) -> Engine:
+        return self.search.engine
+
+    @cached_property
+    def required_bytes(self) -> int:
+        return self.search.required(self.sharded, self.budget, self.recomputed)
+
+    @cached_property
+    def host_bytes(self) -> int:
+        model = self.search.model
+        return model.sizes.host_bytes(self.search.on_host) if model else self.memory.host_bytes
+
+    @cached_property
+    def memory(self) -> MemoryEstimate:
+        return self.search.memory(self.sharded, self.budget, self.recomputed)
+
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(
+            engine=self.engine,
+            dtype=self.search.dtype,
+            device_count=self.search.count,
+            sharding="shard" if self.sharded else "replicate",
+            micro_batch_tokens=self.budget,
+            recomputed_layers=self.recomputed,
+        )
 
 
 def engine_and_dtype(job: Job, devices: Devices) -> tuple[Engine, Dtype]:
@@ -38,7 +67,7 @@ def engine_and_dtype(job: Job, devices: Devices) -> tuple[Engine, Dtype]:
     return engine, "bfloat16" if devices.bf16 and (devices.kind or engine == "torch") else "float32"
 
 
-@lru_cache(maxsize=8192)
+@lru_cache(maxsize=2048)
 def fastest_layout(job: Job, devices: Devices) -> Fit:
     """Search micro-batch size, recomputation and sharding. A tight fit is taken only if no faster layout has room."""
     search = _Search(job, devices)
@@ -54,8 +83,9 @@ def fastest_layout(job: Job, devices: Devices) -> Fit:
         if found and min(found)[2:] == (search.budgets[0], 0):  # sharding could only slow this down
             break
     if found:
-        return search.fit(*min(found)[1:], fits=True)
-    return search.fit(min(smallest)[1], search.budgets[-1], search.depths[-1], fits=False)
+        seconds, sharded, budget, recomputed = min(found)
+        return Fit(search, sharded, budget, recomputed, seconds)
+    return Fit(search, min(smallest)[1], search.budgets[-1], search.depths[-1], None)
 
 
 class _Search:
@@ -63,7 +93,7 @@ class _Search:
         self.job, self.devices, pinned = job, devices, job.pinned
         self.engine, self.dtype = engine_and_dtype(job, devices)
         self.count, depth = pinned.device_count or devices.number, len(job.shape.layers)
-        self.clock = StepClock(job, devices, self.engine, self.dtype)
+        self.on_host = max(1, self.count // devices.hosts)
         self.shardings = (pinned.sharding == "shard",) if pinned.sharding else (False, True)[: 1 + (self.count > 1)]
         self.budgets = [pinned.micro_batch_tokens] if pinned.micro_batch_tokens else self._budgets()
         self.depths: range | tuple[int, ...] = range(depth + 1) if self.engine == "torch" else (0, depth)
@@ -72,8 +102,22 @@ class _Search:
         self.model: MemoryModel | None = None
         if self.engine == "torch":
             device: Device = "cpu" if not devices.kind else "gpu" if devices.bf16 else "old_gpu"
-            setup = Setup(job.method, job.lora_rank, self.dtype, job.workload.longest, device, job.workload.most_labels)
+            work = job.workload
+            setup = Setup(
+                job.method,
+                job.lora_rank,
+                self.dtype,
+                work.longest,
+                device,
+                work.most_labels,
+                work.span,
+                work.highest_token,
+            )
             self.model = memory_model(job.shape, setup, _our_recipe(job.lora_dropout))
+
+    @cached_property
+    def clock(self) -> StepClock:
+        return StepClock(self.job, self.devices, self.engine, self.dtype)
 
     def _budgets(self) -> list[int]:
         """Return the micro-batch sizes worth trying, largest first. None is shorter than the longest example."""
@@ -92,42 +136,36 @@ class _Search:
     def layouts_within(self, limit: float, sharded: bool) -> Iterator[tuple[float, bool, int, int]]:
         """Yield the time and layout of each micro-batch size, with the least recomputation that stays in `limit`."""
         for budget in self.budgets:
-
-            def fits(recomputed: int, budget: int = budget) -> bool:
-                return self.required(sharded, budget, recomputed) <= limit
-
-            index = 0 if fits(self.depths[0]) else bisect_left(self.depths, True, lo=1, key=fits)
-            if index < len(self.depths):
-                recomputed = self.depths[index]
+            recomputed = self._least_recomputed(limit, sharded, budget)
+            if recomputed is not None:
                 yield self.clock.seconds(self.count, sharded, budget, recomputed), sharded, budget, recomputed
-            if index == 0 and self.engine == "torch":
+            if recomputed == self.depths[0] and self.engine == "torch":
                 return
+
+    def _least_recomputed(self, limit: float, sharded: bool, budget: int) -> int | None:
+        fewest, most = self.depths[0], self.depths[-1]
+        if (largest := self.required(sharded, budget, fewest)) <= limit:
+            return fewest
+        if (smallest := self.required(sharded, budget, most)) > limit:
+            return None
+        # Memory falls almost in a line with each recomputed layer.
+        guess = math.floor(most * (largest - limit) / (largest - smallest))
+        return next(count for count in self.depths if count >= guess and self.required(sharded, budget, count) <= limit)
 
     def required(self, sharded: bool, budget: int, recomputed: int) -> int:
         if self.model is None:
-            return self._memory(sharded, budget, recomputed).required_bytes
+            return self.memory(sharded, budget, recomputed).required_bytes
         return self.model.required_bytes(self._tokens(budget), recomputed, self.count if sharded else 1)
-
-    def fit(self, sharded: bool, budget: int, recomputed: int, fits: bool) -> Fit:
-        layout = Layout(
-            engine=self.engine,
-            dtype=self.dtype,
-            device_count=self.count,
-            sharding="shard" if sharded else "replicate",
-            micro_batch_tokens=budget,
-            recomputed_layers=recomputed,
-        )
-        seconds = self.clock.seconds(self.count, sharded, budget, recomputed)
-        return Fit(layout, self._memory(sharded, budget, recomputed), seconds, fits)
 
     def _tokens(self, budget: int) -> int:
         """Return the most tokens in one pass: an example over the budget goes alone, and a step may not fill it."""
-        return max(min(budget, self.job.workload.most_tokens), self.job.workload.longest)
+        work = self.job.workload
+        most = work.most_tokens if self.job.shape.family.fast_path else work.most_padded_tokens
+        return max(min(budget, most or budget), work.longest)
 
-    def _memory(self, sharded: bool, budget: int, recomputed: int) -> MemoryEstimate:
+    def memory(self, sharded: bool, budget: int, recomputed: int) -> MemoryEstimate:
         if self.model:
-            on_host = max(1, self.count // self.devices.hosts)
-            return self.model.estimate(self._tokens(budget), recomputed, self.count if sharded else 1, on_host)
+            return self.model.estimate(self._tokens(budget), recomputed, self.count if sharded else 1, self.on_host)
         return tpu_memory(
             self.job.shape,
             method=self.job.method,

@@ -11,6 +11,7 @@ from tuning_sdk.planning.activations import LayerMemory, Style, layer_memory, no
 from tuning_sdk.planning.estimate import MemoryEstimate
 from tuning_sdk.planning.footprint import FLOAT, Sharded, disk_bytes, footprint
 from tuning_sdk.planning.recipe import Recipe
+from tuning_sdk.planning.resident import resident_bytes
 from tuning_sdk.request import Method
 from tuning_sdk.units import GIB
 
@@ -22,7 +23,6 @@ _WEIGHTED_SUM_CHUNK_BYTES = 2**28  # transformers weighs the experts' outputs th
 _CUDA_CONTEXT_BYTES = int(0.92 * GIB)
 # and the rest of the gap was typically this share of the memory that comes and goes within a step.
 _GPU_SLACK = 0.25
-_CPU_RUNTIME_BYTES = 450 * 2**20
 
 
 class Kernels(NamedTuple):
@@ -32,13 +32,14 @@ class Kernels(NamedTuple):
     least_tokens: int  # and to at least this
     logit_rows: int
     softmax_rows: int
-    attention_block: int  # 0 for a fused kernel
+    attention_block: int = 0  # queries at a time; 0 for a fused kernel
+    kept_keys: int = 0  # a block with no more keys keeps its attention weights
 
 
 KERNELS: dict[Device, Kernels] = {
-    "gpu": Kernels(128, 256, 1024, 256, 0),
+    "gpu": Kernels(128, 256, 1024, 256),
     "old_gpu": Kernels(128, 256, 1024, 256, 256),
-    "cpu": Kernels(16, 16, 256, 8, 64),
+    "cpu": Kernels(16, 16, 512, 8, 128, 1024),
 }
 
 
@@ -51,6 +52,8 @@ class Setup(NamedTuple):
     context: int  # tokens in the longest sequence
     device: Device = "gpu"
     most_labels: int | None = None  # in a micro-batch; by default every token is one
+    span: float | None = None  # tokens that a token attends to, on average; by default half the context
+    highest_token: int | None = None
 
 
 # A phase, and the bytes of activations, logits, buffers and gradients that it holds beyond the lasting state.
@@ -74,7 +77,10 @@ class MemoryModel:
         fused, rank = self.ours and shape.family.fast_path, 0 if self.full else setup.lora_rank
         self.sizes = sizes = footprint(shape, setup.method, rank, width, recipe)
         block, on_cpu = self.kernels.attention_block * fused, setup.device == "cpu"
-        self.style = Style(recipe, fused, width, rank, sizes.quantization, setup.context, block, on_cpu)
+        span, most = setup.span or setup.context / 2, self.kernels.kept_keys
+        # A block's queries share its keys. Past the limit, only each sequence's first blocks keep their weights.
+        kept_keys = min(span + 0.625 * block, most * most / 4 / span) if block else 0
+        self.style = Style(recipe, fused, width, rank, sizes.quantization, setup.context, block, on_cpu, int(kept_keys))
         self.stream = shape.hidden_size * (FLOAT if recipe.float32_stream else width)
         self.shared = shared_bytes(shape, self.style)
         self.kinds, kept = [], {}
@@ -88,12 +94,14 @@ class MemoryModel:
     def required_bytes(self, tokens: int, recomputed: int, shards: int) -> int:
         """Return what a device must have: the fullest moment's tensors, the runtime and the allocator's slack."""
         if (key := (tokens, recomputed, shards)) not in self._required:
-            moments = self._step(*key)
-            fullest = max([(1 + _GPU_SLACK) * (a + b + c) + gradients for _, a, b, c, gradients in moments])
-            runtime = _CPU_RUNTIME_BYTES if self.setup.device == "cpu" else _CUDA_CONTEXT_BYTES
-            self._required[key] = int(
-                sum(self.sizes.sharded(shards).state) + max(fullest, sum(self._update(shards)[1:])) + runtime
-            )
+            moments, update = self._step(*key), sum(self._update(shards)[1:])
+            if self.setup.device == "cpu":
+                passing = max(update, *(sum(moment[1:]) for moment in moments))
+                required = resident_bytes(self.sizes, self.setup.dtype, shards, passing, self.setup.highest_token)
+            else:
+                passing = max([int((1 + _GPU_SLACK) * (a + b + c)) + gradients for _, a, b, c, gradients in moments])
+                required = sum(self.sizes.sharded(shards).state) + max(passing, update) + _CUDA_CONTEXT_BYTES
+            self._required[key] = required
         return self._required[key]
 
     def estimate(self, tokens: int, recomputed: int, shards: int, workers: int = 1) -> MemoryEstimate:

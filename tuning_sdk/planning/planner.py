@@ -18,7 +18,7 @@ from tuning_sdk.planning.remedies import more_room, nothing_fits
 from tuning_sdk.planning.schedule import resolve_schedule
 from tuning_sdk.planning.selection import Market, Quota, Wanted
 from tuning_sdk.planning.tpu_memory import UNTESTED_NOTE
-from tuning_sdk.planning.workload import Workload, measure_workload
+from tuning_sdk.planning.workload import Workload, measure_workload, of_short_job
 from tuning_sdk.request import BackendName, TuningRequest
 from tuning_sdk.settings import DEFAULT_LOCATION
 from tuning_sdk.validation import plain_errors
@@ -52,17 +52,28 @@ def plan_job(
         CostLimitError: every machine that fits costs more than `max_cost_usd`.
         QuotaError: machines fit, but the project has quota for none of them.
     """
+    if shape.quantization:
+        raise ModelError(
+            f"The model's weights are quantized ({shape.quantization.method}), and the trainer starts from unquantized "
+            'ones. Name the original model, with method="qlora" to train it in 4 bits.'
+        )
     local, overrides = backend == "local", request.pipeline_parameters
-    job = _job(request, shape, examples, evaluation)
+    here = local_share(request, Pinned.of(overrides), cpu_threads) if local else None
+    workload = _workload(request, examples)
     schedule = resolve_schedule(request, shape, examples, evaluation)
+    longest = max(workload.longest, 0 if evaluation is None else evaluation.longest)
+    if here and not here.accelerator_type and examples is not None and overrides.get("engine") != "jax":
+        steps = schedule.parameters["train_steps"]
+        workload = of_short_job(workload, examples, request.batch_size, request.shuffle, request.seed, steps)
+    if evaluation is not None:
+        workload = workload.with_evaluation(evaluation.longest)
+    job = Job(shape, request.method, request.lora_rank, request.options.lora_dropout, workload, Pinned.of(overrides))
     registry = load_registry(request.options.registry_file)
     support = registry.support_for(shape)
     listed = with_clusters(catalog(request.options.machines_file))
     cloud = Market(listed, Wanted(location=DEFAULT_LOCATION), schedule.timed_steps, support, local=False)
-    if local:
-        market = Market(
-            [local_share(request, job.pinned, cpu_threads)], Wanted(), schedule.timed_steps, support, local=True
-        )
+    if here:
+        market = Market([here], Wanted(), schedule.timed_steps, support, local=True)
     else:
         market = Market(listed, _wanted(request, location), schedule.timed_steps, support, local=False)
     ranking = market.rank(job)
@@ -75,7 +86,7 @@ def plan_job(
     advice = advise(quote.memory.required_bytes, quote.machine.usable_bytes_per_device or 0, quote.memory.parts)
     if advice.fit == "tight":
         advice = advice.model_copy(update={"remedies": tuple(more_room(job, market, best, choice.offers))})
-    verdict = support.check(request, model_reference, quote, job.workload.longest)
+    verdict = support.check(request, model_reference, quote, longest)
     parameters = {
         **_requested(request),
         **schedule.parameters,
@@ -83,7 +94,7 @@ def plan_job(
         **_on_machine(quote, local),
         "backend": backend,
         "large_model_reference": model_reference,
-        "max_context_length": request.max_context_length or job.workload.longest,
+        "max_context_length": request.max_context_length or longest,
         "location": market.wanted.location or "",
         "tuned_model_location": "" if local else request.tuned_model_location or market.wanted.location,
         "fallbacks": json.dumps([_on_machine(other, local) | _rented(overrides) for other in fallbacks]),
@@ -115,24 +126,12 @@ def plan_job(
     )
 
 
-def _job(request: TuningRequest, shape: ModelShape, examples: "Examples | None", evaluation: "Examples | None") -> Job:
-    if shape.quantization:
-        raise ModelError(
-            f"The model's weights are quantized ({shape.quantization.method}), and the trainer starts from unquantized "
-            'ones. Name the original model, with method="qlora" to train it in 4 bits.'
-        )
+def _workload(request: TuningRequest, examples: "Examples | None") -> Workload:
     if examples is not None:
-        workload = measure_workload(examples, request.batch_size, request.shuffle)
-        if evaluation is not None and evaluation.longest > workload.longest:
-            workload = workload.model_copy(
-                update={"longest": evaluation.longest, "most_labels": evaluation.longest + workload.most_labels}
-            )
-    elif request.max_context_length:
-        workload = Workload.uniform(request.max_context_length, request.batch_size)
-    else:
+        return measure_workload(examples, request.batch_size, request.shuffle)
+    if not request.max_context_length:
         raise InvalidRequestError("A plan needs training_data, or else max_context_length: the tokens in an example.")
-    pinned = Pinned(*map(request.pipeline_parameters.get, Pinned._fields))
-    return Job(shape, request.method, request.lora_rank, request.options.lora_dropout, workload, pinned)
+    return Workload.uniform(request.max_context_length, request.batch_size)
 
 
 def _wanted(request: TuningRequest, location: str | None) -> Wanted:

@@ -124,6 +124,10 @@ class Support:
     name: str | None
     runtimes: tuple[Runtime, ...]
 
+    @cached_property
+    def has_measurements(self) -> bool:
+        return any(runtime.measurement for runtime in self.runtimes)
+
     def measured_speed(self, job: Job, machine: Machine, layout: Layout) -> MeasuredSpeed | None:
         """Scale this machine's measurements to the job. Those of the most similar jobs count most."""
         if not (runs := self._measured_on(machine, layout)):

@@ -27,7 +27,7 @@ def nothing_fits(job: Job, market: Market, ranking: Ranking, cloud: Market) -> N
         where = f" in {wanted.location}" if wanted.location else ""
         subject = f"No {' '.join([*filter(None, names), 'machine'])}{where} fits."
     if ranking.too_small:
-        machine, fit = min(ranking.too_small, key=lambda pair: pair[1].memory.required_bytes / _usable(pair[0]))
+        machine, fit = min(ranking.too_small, key=lambda pair: pair[1].required_bytes / _usable(pair[0]))
         advice = advise(fit.memory.required_bytes, _usable(machine), fit.memory.parts, remedies)
         nearest = "" if market.local else f" The nearest is {machine.label}."
         return NoMachineFitsError(f"{subject}{nearest} {advice}")
@@ -57,7 +57,7 @@ def _usable(machine: Machine) -> int:
 
 
 def _cheapest(offers: list[Offer], share: float = 1.0) -> Offer | None:
-    roomy = (offer for offer in offers if offer.fit.memory.required_bytes <= share * _usable(offer.machine))
+    roomy = (offer for offer in offers if offer.fit.required_bytes <= share * _usable(offer.machine))
     return min(roomy, key=lambda offer: (not offer.machine.bf16, offer.usd), default=None)
 
 

@@ -131,27 +131,29 @@ class Market:
                 tried[devices] = cannot_run(job, devices) or fastest_layout(job, devices)
             if isinstance(fit := tried[devices], str):
                 ranking.rejected.append((machine, fit))
-            elif not fit.fits:
+            elif fit.step_seconds is None:
                 ranking.too_small.append((machine, fit))
-                needed = f"{gib(fit.memory.required_bytes)} per device needed, {gib(devices.usable_bytes)} usable"
+                needed = f"{gib(fit.required_bytes)} per device needed, {gib(devices.usable_bytes)} usable"
                 ranking.rejected.append((machine, needed))
-            elif devices.kind and fit.memory.host_bytes > machine.host_ram_bytes:
-                needed = f"{gib(fit.memory.host_bytes)} of host memory needed, {gib(machine.host_ram_bytes)} there"
+            elif devices.kind and fit.host_bytes > machine.host_ram_bytes:
+                needed = f"{gib(fit.host_bytes)} of host memory needed, {gib(machine.host_ram_bytes)} there"
                 ranking.rejected.append((machine, needed))
-            elif devices.kind and machine.host_vcpus * machine.hosts < fit.layout.device_count and not self.local:
+            elif devices.kind and machine.host_vcpus * machine.hosts < devices.number and not self.local:
                 ranking.rejected.append((machine, "it has fewer vCPUs than devices"))
             else:
                 ranking.offers.append(self._offer(job, machine, devices, fit))
                 if (
                     devices.number >= job.workload.sequences
-                    and fit.memory.required_bytes <= TIGHT_SHARE * devices.usable_bytes
+                    and fit.required_bytes <= TIGHT_SHARE * devices.usable_bytes
                 ):
                     ample.setdefault(machine.chip, machine)
         return ranking
 
     def _offer(self, job: Job, machine: Machine, devices: Devices, fit: Fit) -> Offer:
-        step, overhead = fit.step_seconds, overhead_seconds(job, devices, fit.layout.engine, self.local)
-        if measured := self.support.measured_speed(job, machine, fit.layout):
+        assert fit.step_seconds
+        step, overhead = fit.step_seconds, overhead_seconds(job, devices, fit.engine, self.local)
+        measured = self.support.measured_speed(job, machine, fit.layout) if self.support.has_measurements else None
+        if measured:
             step, overhead = step * measured.step_factor, measured.overhead_seconds or overhead
         seconds = overhead + step * self.timed_steps
         usd = 0.0 if self.local else seconds / 3600 * machine.prices[self.wanted.strategy].usd_per_hour

@@ -1,6 +1,7 @@
 """What a typical step has to compute, measured on a sample of the data's real steps."""
 
 import statistics
+from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
 from tuning_sdk.validation import Frozen
@@ -10,11 +11,13 @@ if TYPE_CHECKING:
 
 _SAMPLED_STEPS = 32
 _SAMPLED_EXAMPLES = 1024
+_SHORT_JOB_STEPS = 256
+_HEAVIEST_STEPS = 4
 _measured: dict[tuple[str, int, bool], "Workload"] = {}
 
 
 class Workload(Frozen):
-    """Means over steps, but for the last three."""
+    """Means over steps, up to `spread`, and then extremes."""
 
     sequences: float
     tokens: float  # of the step's examples
@@ -26,7 +29,9 @@ class Workload(Frozen):
     spread: float = 0.0  # the standard deviation of computed_tokens, as a share of it
     longest: int  # in all the data
     most_tokens: int  # no step has more
+    most_padded_tokens: int | None = None  # the same, as rows of equal length
     most_labels: int
+    highest_token: int | None = None
 
     @classmethod
     def uniform(cls, length: int, batch_size: int) -> Self:
@@ -41,14 +46,23 @@ class Workload(Frozen):
             step_longest=length,
             longest=length,
             most_tokens=tokens,
+            most_padded_tokens=tokens,
             most_labels=tokens,
         )
+
+    def with_evaluation(self, longest: int) -> Self:
+        """Make room for held-out examples, of which the longest has `longest` tokens."""
+        if longest <= self.longest:
+            return self
+        return self.model_copy(update={"longest": longest, "most_labels": self.most_labels + longest})
 
     def cut_to(self, length: int) -> Self:
         """Return a bound on the workload if no sequence were longer than `length`."""
         limits = dict(Workload.uniform(length, round(self.sequences))) | {"spread": self.spread}
         limits["shared_prefix"] = length - 1
-        return type(self)(**{name: min(value, limits[name]) for name, value in self})
+        return self.model_copy(
+            update={name: min(own, limits[name]) for name, own in self if own and limits[name] is not None}
+        )
 
 
 def measure_workload(examples: "Examples", batch_size: int, shuffle: bool) -> Workload:
@@ -59,6 +73,30 @@ def measure_workload(examples: "Examples", batch_size: int, shuffle: bool) -> Wo
     return _measured[key]
 
 
+@lru_cache(maxsize=256)
+def of_short_job(
+    workload: Workload, examples: "Examples", batch_size: int, shuffle: bool, seed: int, steps: int
+) -> Workload:
+    """Narrow the extremes to those of the steps that a job takes. A CPU's memory is that of its largest real step."""
+    from tuning_sdk.datasets import order, packing
+
+    if steps > _SHORT_JOB_STEPS:
+        return workload
+    sizes = examples.example_tokens
+    taken = [
+        order.step_examples(len(examples), step, batch_size=batch_size, seed=seed, shuffle=shuffle)
+        for step in range(1, steps + 1)
+    ]
+    heaviest = sorted(taken, key=lambda indices: sizes[indices].sum())[-_HEAVIEST_STEPS:]
+    sequences = [[sequence for index in indices for sequence in examples[index]] for indices in heaviest]
+    extremes = {
+        "longest": min(workload.longest, max(int(sizes[indices].max()) for indices in taken)),
+        "most_tokens": max(map(packing.computed_tokens, sequences)),
+        "most_padded_tokens": max(map(packing.padded_tokens, sequences)),
+    }
+    return workload.model_copy(update=extremes)
+
+
 def _measure(examples: "Examples", batch_size: int, shuffle: bool) -> Workload:
     import numpy as np
 
@@ -66,13 +104,14 @@ def _measure(examples: "Examples", batch_size: int, shuffle: bool) -> Workload:
 
     steps = order.steps_per_epoch(len(examples), batch_size)
     count = max(1, min(steps, _SAMPLED_STEPS, _SAMPLED_EXAMPLES // batch_size))
-    sampled = []
+    sampled, highest = [], 0
     for step in range(count):
         indices = order.step_examples(
             len(examples), 1 + step * steps // count, batch_size=batch_size, seed=0, shuffle=shuffle
         )
         sequences = [sequence for index in indices for sequence in examples[index]]
         tree, lengths = packing.PrefixTree.of(sequences), [len(sequence.ids) for sequence in sequences]
+        highest = max(highest, int(tree.tokens.max(initial=0)))
         attended = int(tree.positions.sum()) + len(tree)
         sampled.append((len(sequences), sum(lengths), len(tree), len(tree.labels), attended, max(lengths)))
     in_step, tokens, computed, labels, span_sum, step_longest = map(statistics.fmean, zip(*sampled, strict=True))
@@ -90,4 +129,5 @@ def _measure(examples: "Examples", batch_size: int, shuffle: bool) -> Workload:
         most_tokens=int(np.sort(examples.example_tokens)[-batch_size:].sum()),
         # A step outside the sample may have more. Only the logits' size turns on this.
         most_labels=max(row[3] for row in sampled) * (1 if count == steps else 2),
+        highest_token=highest,
     )
