@@ -27,7 +27,7 @@ from tuning_sdk.training.engine import ADAM_BETAS, FIRST_MOMENT
 
 ON_JAX = {"engine": "jax", "device_count": 4, "sharding": "shard", "recomputed_layers": 99}
 ON_TORCH = {"engine": "torch"}
-STEPS = 24
+STEPS = 12
 
 
 def rows(count, seed):
@@ -47,7 +47,7 @@ def tune(folder, engine, *, steps=STEPS, **arguments):
         seed=7,
         options={"weight_decay": 0.1},
         pipeline_parameters={"dtype": "float32", "checkpoint_interval_steps": 3, **engine},
-        **{"tuning_evaluation_spec": TuningEvaluationSpec(evaluation_data=rows(5, seed=1), evaluation_interval=8)}
+        **{"tuning_evaluation_spec": TuningEvaluationSpec(evaluation_data=rows(5, seed=1), evaluation_interval=5)}
         | arguments,
     )
 

@@ -22,7 +22,7 @@ LONGEST_TREE_TOKENS = 8192
 _SUBLANES = 8
 _SPARE = 0.15  # for the program, fragmentation and temporaries not counted here; a judgement
 _TPU_HOST_BYTES = 12 * 2**30  # torch, JAX, the TPU runtime and its compiler; a judgement
-_CPU_RUNTIME_BYTES = 1400 * 2**20  # the same without a TPU; measured with tiny models
+_CPU_RUNTIME_BYTES = 880 * 2**20  # the same without a TPU: the most that jobs on tiny models were measured to hold
 
 
 def row_tokens(tokens: int) -> int:
@@ -96,8 +96,8 @@ def tpu_memory(
     phase = max(phases, key=phases.__getitem__)
     activations, logits, buffers = moments[phase]
     required = int(phases[phase] * (1 + _SPARE))
-    # Loading and saving hold one tensor at a time: as read, as converted, and on its way.
-    in_transit = 3 * 4 * state.largest_size
+    # Loading holds one tensor at a time: as read, as converted, and on its way. A whole model is saved at once.
+    in_transit = max(3 * 4 * state.largest_size, shape.weights_bytes(width) + 4 * state.largest_size if full else 0)
     if not chip:
         required = _CPU_RUNTIME_BYTES + devices * required + in_transit
     return MemoryEstimate(

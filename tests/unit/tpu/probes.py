@@ -1,5 +1,6 @@
 """What the tests ask of JAX. Only the process of the `probes` fixture imports this."""
 
+import functools
 import hashlib
 import math
 import re
@@ -11,6 +12,7 @@ import jax
 import transformers
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
+from tuning_sdk.errors import OutOfMemoryError
 from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.planning import tpu_memory
 from tuning_sdk.training.jax import devices, fitting, parity, translation
@@ -73,28 +75,25 @@ def layouts_to_try(tokens, recomputed, longest):
     return [(layout.micro_batch_tokens, layout.recomputed_layers) for layout in layouts]
 
 
-def fit_within(config, share):
-    """Fit rows of 512 tokens, and then of less, to a device that has `share` of what the first need."""
+def fits_within(config, shares):
+    """Fit rows of 512 tokens, or else of 128, to devices that have each share of what the longer rows need."""
     programs = programs_for(config, PipelineParameters(dtype="float32"), MESH, interpret=True)
     layouts = [Layout(micro_batch_tokens=tokens, recomputed_layers=2) for tokens in (512, 128)]
-
-    def fit(limit):
-        return fitting.first_fit(
-            layouts, lambda layout: _compiled(programs, repr(config), layout), other_bytes=0, limit_bytes=limit
-        )
-
-    limit = int(share * fit(None).required_bytes)
-    found = fit(limit)
-    return found.layout.micro_batch_tokens, found.required_bytes / limit
-
-
-_COMPILED = {}
+    compiled = functools.cache(lambda layout: programs.accumulate(layout).lower().compile())
+    outcomes = []
+    for share in shares:
+        limit = int(share * fitting.program_bytes(compiled(layouts[0])))
+        try:
+            fit = fitting.first_fit(layouts, compiled, other_bytes=0, limit_bytes=limit)
+            outcomes.append((fit.layout.micro_batch_tokens, fit.required_bytes <= limit))
+        except OutOfMemoryError as error:
+            outcomes.append(str(error))
+    return outcomes
 
 
-def _compiled(programs, key, layout):
-    if (key, layout) not in _COMPILED:
-        _COMPILED[key, layout] = programs.accumulate(layout).lower().compile()
-    return _COMPILED[key, layout]
+def allocate(size):
+    with fitting.plain_memory_errors():
+        jax.numpy.zeros((size // 2**30, 2**30), "int8").block_until_ready()
 
 
 def steps_with_dropout(config, steps):
@@ -115,3 +114,13 @@ def steps_with_dropout(config, steps):
     engine.train_step(parity.sample_sequences(30, 120, vocabulary=300), 9, 0.0)
     evaluations.append(engine.evaluate(sequences))
     return losses, evaluations, sum("backend_compile" in event for event in compilations)
+
+
+def stored_bytes(config, **settings):
+    """Return the size of the weights on each device, from the engine's own shapes and shardings."""
+    shards = programs_for(config, PipelineParameters(**settings), MESH, interpret=True).shards
+    arrays = (shards.trained | shards.frozen).values()
+    return sum(math.prod(each.sharding.shard_shape(each.shape)) * each.dtype.itemsize for each in arrays)
+
+
+slice_hosts = devices.slice_hosts

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.tiny_models import DIMENSIONS, FAMILIES
+from tuning_sdk.accelerators import catalog
 from tuning_sdk.architectures import ModelShape
 from tuning_sdk.errors import OutOfMemoryError
 from tuning_sdk.planning.tpu_memory import tpu_memory
@@ -89,6 +90,14 @@ def test_tiles_pad_a_small_rank_and_not_the_usual_one():
     assert padding(4) == 4  # 4 rows take a tile of 8, in the weights, their gradients and both moments
 
 
+def test_the_worker_knows_which_slices_have_several_hosts(probes):
+    slices = [machine for machine in catalog() if machine.accelerator_type == "TPU" and not machine.unusable]
+    assert [probes.slice_hosts(each.machine_type, each.tpu_topology) for each in slices] == [
+        each.hosts for each in slices
+    ]
+    assert max(each.hosts for each in slices) > 1 == probes.slice_hosts("local", "")
+
+
 def test_the_worker_halves_rows_and_then_recomputes(probes):
     assert probes.layouts_to_try(2048, 0, longest=300) == [
         *((tokens, 0) for tokens in (2048, 1024, 512, 384)),
@@ -98,12 +107,14 @@ def test_the_worker_halves_rows_and_then_recomputes(probes):
 
 
 def test_a_program_too_large_for_the_device_is_shrunk_or_refused(probes):
-    assert probes.fit_within(TINY, share=1.0) == (512, 1.0)
-    tokens, used = probes.fit_within(TINY, share=0.9)
-    assert tokens == 128
-    assert used < 1
-    with pytest.raises(OutOfMemoryError, match=r"One row of 128 tokens .* Use more chips"):
-        probes.fit_within(TINY, share=0.01)
+    ample, tight, hopeless = probes.fits_within(TINY, shares=[1.0, 0.9, 0.01])
+    assert (ample, tight) == ((512, True), (128, True))
+    assert hopeless.startswith("One row of 128 tokens does not fit")
+
+
+def test_a_failed_allocation_names_the_remedy(probes):
+    with pytest.raises(OutOfMemoryError, match="Use more chips"):
+        probes.allocate(2**60)  # beyond any address space, so it fails without taking memory
 
 
 @pytest.mark.slow

@@ -1,10 +1,12 @@
 import pytest
 
 from tests.tiny_models import DIMENSIONS, FAMILIES
-from tuning_sdk.architectures import families
+from tuning_sdk.architectures import ModelShape, families
 from tuning_sdk.errors import ModelError
+from tuning_sdk.planning.tpu_memory import tpu_memory
 
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+TOWER |= {"patch_size": 16, "num_channels": 3}
 ON_TPU = [name for name, family in families.FAMILIES.items() if family.on_tpu]
 # Between them these have every feature of the families. The other pairs are slow only for their number.
 QUICK = {("gemma3", "lora"), ("gemma2", "full"), ("granite", "lora"), ("smollm3", "lora"), ("qwen3_moe", "full")}
@@ -33,6 +35,16 @@ def assert_exact(difference):
 )
 def test_each_family_offered_on_a_tpu_matches_the_stock_model(probes, model_type, method):
     assert_exact(probes.difference(config_of(model_type), method=method))
+
+
+@pytest.mark.parametrize("model_type", ON_TPU)
+@pytest.mark.parametrize("method", ["lora", "full"])
+def test_the_estimate_knows_every_familys_shards(probes, model_type, method):
+    config = config_of(model_type)
+    job = {"method": method, "lora_rank": 16, "dtype": "bfloat16", "sharding": "shard"}
+    job |= {"micro_batch_tokens": 128, "recomputed_layers": 0}
+    memory = tpu_memory(ModelShape.from_config(config), devices=4, chip="TPU v5e", **job)
+    assert memory.weights_bytes == probes.stored_bytes(config, **job)
 
 
 def test_rounds_add_up_on_replicas_that_recompute_nothing(probes):

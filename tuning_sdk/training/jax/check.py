@@ -24,7 +24,7 @@ from tuning_sdk.training.jax import devices
 from tuning_sdk.training.jax.engine import programs_for
 from tuning_sdk.training.jax.fitting import program_bytes
 from tuning_sdk.training.jax.parity import difference_from_stock, sample_sequences
-from tuning_sdk.training.jax.rows import rounds_of
+from tuning_sdk.training.jax.rows import Row, rounds_of
 from tuning_sdk.training.jax.shards import device_bytes, zeros
 from tuning_sdk.training.layout import Layout
 
@@ -45,10 +45,10 @@ def _dimensions(layers: int, hidden: int, inner: int, heads: int, kv_heads: int,
 
 
 _SMALL = _dimensions(2, 256, 512, 2, 1, 512) | {"initializer_range": 0.05, "pad_token_id": 0}
-_LLAMA = {"model_type": "llama", **_SMALL}
+_LLAMA: dict[str, Any] = {"model_type": "llama", **_SMALL}
 _GEMMA = {"model_type": "gemma2", "sliding_window": 48, "attn_logit_softcapping": 2.0, **_SMALL}
 _MIXTURE = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, **_SMALL}
-_SIZES = {
+_SIZES: dict[str, dict[str, Any]] = {
     "1B": {"model_type": "llama", "tie_word_embeddings": True, **_dimensions(16, 2048, 8192, 32, 8, 128256)},
     "8B": {"model_type": "llama", **_dimensions(32, 4096, 14336, 32, 8, 128256)},
 }
@@ -90,8 +90,9 @@ def _cases(mesh: Mesh, *, on_tpu: bool) -> Iterator[Case]:
     if on_tpu:
         yield "rows too long for a tree", partial(_parity, mesh, _GEMMA, "lora", "float32", LONGEST_TREE_TOKENS + 512)
     for size, config in (_SIZES if on_tpu else {"small": _LLAMA}).items():
-        for method, recomputed in (("lora", 0), ("lora", 1), ("full", 1)):
-            layout = Layout(micro_batch_tokens=4 * row, recomputed_layers=recomputed * config["num_hidden_layers"])
+        layers = config["num_hidden_layers"]
+        for method, recomputed in (("lora", 0), ("lora", layers), ("full", layers)):
+            layout = Layout(micro_batch_tokens=4 * row, recomputed_layers=recomputed)
             name = f"{size}, {method}, {layout.recomputed_layers} layers recomputed"
             yield name, partial(_memory_and_speed, mesh, config, method, layout, on_tpu)
 
@@ -116,7 +117,7 @@ def _memory_and_speed(mesh: Mesh, config: dict[str, Any], method: str, layout: L
     frozen, gradients, trained, *moments = zeros((programs.shards.frozen, *[programs.shards.trained] * 4))
     sequence = sample_sequences(1, longest=row + 1, vocabulary=config["vocab_size"])
     (one_row,), _ = rounds_of(sequence, row, devices=1, label_weight=1.0, seed=[0])
-    rows = programs.place(one_row._make(field.repeat(mesh.size, 0) for field in one_row))
+    rows = programs.place(Row(*(field.repeat(mesh.size, 0) for field in one_row)))
     ends = []
     for _ in range(1 + _TIMED_ROUNDS):
         gradients, _ = jax.block_until_ready(program(gradients, trained, frozen, rows))

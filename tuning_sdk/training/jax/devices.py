@@ -18,7 +18,7 @@ AXIS = "devices"
 def job_mesh(parameters: PipelineParameters) -> Mesh:
     """Join the job's other hosts and return all their devices."""
     if parameters.accelerator_type and not cpu_stands_in():
-        mesh = tpu_mesh(multi_host=_slice_hosts(parameters.machine_type, parameters.tpu_topology) > 1)
+        mesh = tpu_mesh(multi_host=slice_hosts(parameters.machine_type, parameters.tpu_topology) > 1)
     else:
         mesh = simulated_mesh(parameters.device_count)
     if mesh.size != parameters.device_count:
@@ -58,8 +58,8 @@ def simulated_mesh(count: int) -> Mesh:
     return _mesh(jax.devices())
 
 
-def _slice_hosts(machine_type: str, topology: str) -> int:
-    """A machine type ends with the chips of one host, as ct5lp-hightpu-4t does."""
+def slice_hosts(machine_type: str, topology: str) -> int:
+    """Count a slice's hosts. A machine type ends with the chips of one host, as ct5lp-hightpu-4t does."""
     chips_per_host = re.search(r"-(\d+)t$", machine_type)
     if not (chips_per_host and topology):
         return 1

@@ -19,7 +19,7 @@ from tuning_sdk.training import host_memory
 from tuning_sdk.training.adapter import attach_adapter, is_adapter, starting_weight
 from tuning_sdk.training.engine import FIRST_MOMENT, SECOND_MOMENT, StepResult
 from tuning_sdk.training.jax.devices import job_mesh
-from tuning_sdk.training.jax.fitting import Fit, first_fit, layouts_to_try
+from tuning_sdk.training.jax.fitting import Fit, first_fit, layouts_to_try, plain_memory_errors
 from tuning_sdk.training.jax.programs import Programs
 from tuning_sdk.training.jax.rows import Row, rounds_of
 from tuning_sdk.training.jax.shards import Arrays, Shards, device_bytes, zeros
@@ -46,6 +46,7 @@ class JaxEngine:
 
     _fit: Fit
 
+    @plain_memory_errors()
     def __init__(self, parameters: PipelineParameters, mesh: Mesh | None = None) -> None:
         """With no `mesh`, the engine starts JAX on the devices that the parameters name."""
         self._parameters = parameters
@@ -77,6 +78,7 @@ class JaxEngine:
         self._shrunk = self._fit.layout != layouts[0]
         self._update = self._programs.update(self._parameters).lower().compile()
 
+    @plain_memory_errors()
     def train_step(self, sequences: Sequence[TokenSequence], step: int, learning_rate: float) -> StepResult:
         rounds, tokens = self._rounds(sequences, 1 / label_count(sequences), step)
         losses = []
@@ -88,6 +90,7 @@ class JaxEngine:
         self._state = dict(zip(self._state, state, strict=True))
         return StepResult(math.fsum(map(float, losses)), float(norm), tokens)
 
+    @plain_memory_errors()
     def evaluate(self, sequences: Sequence[TokenSequence]) -> float:
         rounds, _ = self._rounds(sequences, 1.0, step=0)
         losses = [self._score(self._state[""], self._frozen, rows) for rows in rounds]

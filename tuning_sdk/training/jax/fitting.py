@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import jax
@@ -11,6 +12,9 @@ from tuning_sdk.planning.tpu_memory import row_tokens
 from tuning_sdk.training.layout import Layout
 
 logger = logging.getLogger(__name__)
+
+_OUT_OF_MEMORY = "RESOURCE_EXHAUSTED"
+_ADVICE = "Use more chips, chips with more memory, or a lower max_context_length."
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ def first_fit(
         try:
             program = compile_program(layout)
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+            if _OUT_OF_MEMORY not in str(error):
                 raise
             shortfall = str(error).splitlines()[0]
         else:
@@ -60,8 +64,19 @@ def first_fit(
         )
     raise OutOfMemoryError(
         f"One row of {layout.micro_batch_tokens:,} tokens does not fit a device, even with every layer recomputed: "
-        f"{shortfall}. Use more chips, chips with more memory, or a lower max_context_length."
+        f"{shortfall}. {_ADVICE}"
     )
+
+
+@contextmanager
+def plain_memory_errors() -> Iterator[None]:
+    """Report a failed allocation, which the compiler can't foresee, as the SDK's own error."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if _OUT_OF_MEMORY not in str(error):
+            raise
+        raise OutOfMemoryError(f"A device ran out of memory. {_ADVICE} ({str(error).splitlines()[0]})") from error
 
 
 def program_bytes(program: jax.stages.Compiled) -> int:

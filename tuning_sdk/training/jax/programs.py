@@ -6,7 +6,7 @@ has no choice of sharding to get wrong.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -104,7 +104,7 @@ class Programs:
         from_exit = {name: gradients[name] + part[None] for name, part in self.shards.scatter(to_exit).items()}
         # Through references each layer adds to the sums in place. Returned gradients would be a second whole set.
         sums = jax.tree.map(jax.new_ref, gradients | from_exit)
-        pull_back.with_refs(sums)(to_hidden.astype(hidden.dtype))
+        cast(Any, pull_back).with_refs(sums)(to_hidden.astype(hidden.dtype))
         return {name: jax.freeze(total) for name, total in sums.items()}, jax.lax.psum(loss, AXIS)
 
     def _score(self, trained: Arrays, frozen: Arrays, rows: Row) -> jax.Array:

@@ -4,7 +4,7 @@ Each runs the model's own `forward` with the rest of the model stood in for, so 
 layers (scaled embeddings, rotary tables, capped logits) is kept without being written here.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -39,7 +39,7 @@ class Run:
         return range(first, self.start + self.period * self.repeats, self.period)
 
 
-def runs_of(kinds: Sequence[Hashable]) -> list[Run]:
+def runs_of(kinds: Sequence[object]) -> list[Run]:
     """Cover the layers with runs, taking at each point the repetition that reaches furthest."""
     runs, start = [], 0
     while start < len(kinds):
@@ -159,7 +159,7 @@ def _layer_types(config: Any) -> Sequence[str | None]:
     return getattr(config, "layer_types", None) or [None] * config.num_hidden_layers
 
 
-def _kind(layer: torch.nn.Module) -> Hashable:
+def _kind(layer: torch.nn.Module) -> object:
     """Return all that must be equal for layers to share code. SmolLM3's differ in nothing but a flag for RoPE."""
     settings = tuple(
         (type(module), name, value)
