@@ -235,6 +235,8 @@ def _with_changes(path: Path, _version: object) -> tuple[Machine, ...]:
         where = f"{path}, machine {number}"
         with plain_errors(_Change, where):
             change = _Change.model_validate(entry)
+            if blank := [name for name, value in entry.items() if value is None]:
+                raise InvalidRequestError(f"{where}: {blank[0]} has no value. Give it one, or remove it.")
             for machine in _changed_by(change, machines, where):
                 changed = change.applied_to(machine, str(content.get("as_of", path.name)))
                 machines[changed.name] = changed

@@ -97,6 +97,7 @@ def test_a_chip_selects_all_its_machines(changed):
         ("machines:\n- name: g2-standard-4\n  usd_per_hour: 1,5", "machine 1: usd_per_hour should be a valid number"),
         ("machines: [{name: g2-standard-4, usd_per_hour: -1}]", "greater than 0"),
         ("machines:\n- name: g2-standard-4\n  usd_per_hour: 1\n  usd_per_hour: 2", "usd_per_hour.*twice"),
+        ("machines:\n- name: g2-standard-4\n  usd_per_hour:", "usd_per_hour has no value"),
         ("machines: [{name: new, like: g2-standard-4}]", "needs a name and a price"),
         ("machines: [{chip: L4, usd_per_hour: 1}]", "give the machine's name"),
         ("version: 2\nmachines: []", "has version 2"),

@@ -18,7 +18,12 @@ models:
     config: {model_type: llama, num_hidden_layers: 30, hidden_size: 576, intermediate_size: 1536,
              num_attention_heads: 9, num_key_value_heads: 3, vocab_size: 49152, max_position_embeddings: 8192,
              tie_word_embeddings: true, dtype: bfloat16}
-    runtimes: [*gpu, *tpu, *cpu]
+    runtimes:
+      - *gpu
+      - *tpu
+      - *cpu
+      - {devices: [CPU], methods: [lora, qlora, full], evidence: tested_on_cpu,
+         up_to: {max_context_length: 128, batch_size: 8, lora_rank: 16, device_count: 1}}
 
   - name: Llama 2 7B
     hub_ids: [meta-llama/Llama-2-7b-hf, meta-llama/Llama-2-7b-chat-hf]

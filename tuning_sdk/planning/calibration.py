@@ -43,7 +43,7 @@ def measured_entry(
         devices=(machine.accelerator_type or "CPU",),
         methods=(parameters["method"],),
         up_to=Limits(
-            max_context_length=plan.workload.longest,
+            max_context_length=parameters["max_context_length"],
             batch_size=parameters["batch_size"],
             lora_rank=parameters["lora_rank"],
             device_count=plan.layout.device_count,

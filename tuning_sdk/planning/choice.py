@@ -99,9 +99,8 @@ class Choice:
         return eligible[0]
 
     def _set_beside(self, best: Offer, eligible: list[Offer], fallback_limit: float) -> None:
-        # A TPU that is only a suggestion must not hide the GPUs that the user could take instead.
-        front = {id(offer): offer for group in (self.offers, eligible) for offer in pareto_front(group, _cost)}
-        self.alternatives = sorted((offer for offer in front.values() if offer is not best), key=_cost)
+        front = {id(offer): offer for offer in pareto_front(self.offers, _cost)}
+        self.alternatives = [offer for offer in front.values() if offer is not best]
         for offer in self.offers:
             if offer is not best and id(offer) not in front:
                 better = next(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field
@@ -50,7 +51,7 @@ def estimate_memory(
     """Estimate the memory of tuning on each device, from the model's config alone.
 
     Args:
-        model: A Hub id, a folder with a config.json, or the content of one. Pre-quantized weights count as stored.
+        model: A Hub id, a model's folder, its config.json or the content of that. Pre-quantized weights count as stored.
         max_context_length: The tokens in each example.
         micro_batch_size: The examples in one forward pass on one device.
         accelerator_type: `None` stands for a CPU.
@@ -93,5 +94,7 @@ def _shape_of(model: str | os.PathLike[str] | Mapping[str, Any] | ModelShape) ->
         return model
     if isinstance(model, Mapping):
         return ModelShape.from_config(model)
+    if (path := Path(model)).suffix == ".json" and path.is_file():
+        return ModelShape.from_config(ModelFiles(path.parent).read_json(path.name) or {})
     files = ModelFiles(model)
     return ModelShape.from_config((listed_config(files.reference) if files.on_hub else None) or files.config)

@@ -95,7 +95,7 @@ class Footprint:
     def loading_bytes(self) -> int:
         """The host's memory for weights on their way in: a layer, as read and as converted."""
         joined = 0 if self.shape.family.fast_path else 2 * self.experts  # transformers' loader holds all of them
-        return max(self.outer, self.largest_layer) * 2 * FLOAT + joined
+        return max(self.largest, self.largest_layer) * (2 + FLOAT) + joined
 
     @property
     def saving_bytes(self) -> int:

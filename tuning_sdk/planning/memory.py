@@ -193,7 +193,7 @@ class MemoryModel:
                     gradients = earlier + width * (own + later * gradients_wait)
                     moments.append(("backward", activations, 0, buffers + unpacked, gradients))
                 if reduces:
-                    summing = root + stored + parameters * FLOAT * (shards + 1) // shards
+                    summing = root + stored + parameters * FLOAT
                     moments.append(("backward", tokens * (below + stream), 0, summing, head + parameters * width))
         return moments
 
@@ -207,9 +207,7 @@ class MemoryModel:
             summing = root + first.values * FLOAT if root else 0
             moments.append(("backward", hidden, 0, summing, tables * sizes.table * self.width))
             if root:
-                moments.append(
-                    ("backward", 0, 0, sizes.outer * FLOAT * (shards + 1) // shards, sizes.outer * self.width)
-                )
+                moments.append(("backward", 0, 0, sizes.outer * FLOAT, sizes.outer * self.width))
         return moments
 
     def _update(self, shards: int) -> _Moment:

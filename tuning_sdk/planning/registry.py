@@ -1,16 +1,18 @@
 """The registry of supported configurations: which models and settings are known to work, and how we know."""
 
+import copy
 import datetime
 import logging
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from tuning_sdk import settings
 from tuning_sdk.accelerators import Machine
@@ -70,6 +72,13 @@ class Runtime(Frozen):
     versions: dict[str, str] = Field(default_factory=dict)
     learning_rate: PositiveNumber | None = None  # the default, where the request has none
     measurement: Measurement | None = None
+
+    @field_validator("date", mode="before")
+    @classmethod
+    def _is_unambiguous(cls, value: object) -> object:
+        if isinstance(value, str | int) and not re.fullmatch(r"\d{4}-\d\d-\d\d", str(value)):
+            raise ValueError("should be written year first, as in 2027-02-01")
+        return value
 
     @model_validator(mode="after")
     def _says_where_and_when(self) -> Self:
@@ -220,14 +229,14 @@ class Registry:
 
 
 def user_registry_path() -> Path:
-    """Return the registry file that every plan reads, if it exists: `$TUNING_SDK_REGISTRY`, or one in the SDK's home."""
+    """Return the file that every plan reads if it exists: `$TUNING_SDK_REGISTRY`, or one in the SDK's home."""
     return Path(os.environ.get("TUNING_SDK_REGISTRY") or settings.home() / "registry.yaml").expanduser()
 
 
 def load_registry(registry_file: str | os.PathLike[str] | None = None) -> Registry:
     """Return the bundled registry with the user's own file and `registry_file` added."""
     own = user_registry_path()
-    files = [registry_file, own if own.exists() or os.environ.get("TUNING_SDK_REGISTRY") else None, BUNDLED]
+    files = [registry_file, own if own.exists() else None, BUNDLED]
     return _merged(tuple(dict.fromkeys(file_version(name) for name in files if name)))
 
 
@@ -235,7 +244,7 @@ def listed_config(hub_id: str) -> dict[str, Any] | None:
     """Return the dimensions of a listed model in the form of a config.json. They are enough to plan with."""
     for entry in load_registry().entries:
         if entry.config and hub_id.lower() in map(str.lower, entry.hub_ids):
-            return dict(entry.config)
+            return copy.deepcopy(entry.config)
     return None
 
 

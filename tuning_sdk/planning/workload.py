@@ -73,7 +73,7 @@ def measure_workload(examples: "Examples", batch_size: int, shuffle: bool) -> Wo
     return _measured[key]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=64)
 def of_short_job(
     workload: Workload, examples: "Examples", batch_size: int, shuffle: bool, seed: int, steps: int
 ) -> Workload:

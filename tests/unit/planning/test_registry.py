@@ -1,4 +1,6 @@
 import json
+import re
+from pathlib import Path
 
 import pytest
 
@@ -8,8 +10,10 @@ from tuning_sdk.errors import InvalidRequestError
 from tuning_sdk.pipeline.records import Measurements
 from tuning_sdk.planning.calibration import measured_entry, save_entries
 from tuning_sdk.planning.registry import listed_config, load_registry
+from tuning_sdk.planning.registry_table import with_table
 from tuning_sdk.request import TuningOptions
 
+DOCS = Path(__file__).parents[3] / "docs"
 UNLISTED = listed_config(MEDIUM) | {"num_hidden_layers": 11}
 
 
@@ -29,6 +33,17 @@ def test_every_listed_model_plans_offline_on_each_device_that_it_is_listed_for()
         assert ModelShape.from_config(entry.config).max_positions or entry.config["model_type"] == "falcon"
         for kind in {device for runtime in entry.runtimes for device in runtime.devices} - {"CPU"}:
             assert plan(entry.hub_ids[0], accelerator_type=kind, options=TuningOptions(strict=True)).evidence
+
+
+def test_the_docs_table_is_that_of_the_registry():
+    page = (DOCS / "models.md").read_text(encoding="utf-8")
+    assert MEDIUM in page and with_table(page) == page
+
+
+@pytest.mark.parametrize(("page", "option"), [("models.md", "registry_file"), ("accelerators.md", "machines_file")])
+def test_the_docs_sample_files_are_accepted(tmp_path, page, option):
+    (tmp_path / "f.yaml").write_text(re.search(r"```yaml\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)[1])
+    assert plan(options=TuningOptions(**{option: tmp_path / "f.yaml"})).advice.fit != "too_large"
 
 
 def test_a_renamed_copy_is_recognised_by_its_config(caplog):

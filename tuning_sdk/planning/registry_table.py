@@ -1,0 +1,38 @@
+"""The docs' table of the bundled registry. `python -m tuning_sdk.planning.registry_table PAGE` rewrites it."""
+
+import re
+import sys
+from pathlib import Path
+
+from tuning_sdk.planning.registry import BUNDLED, Runtime, read_entries
+
+_TABLE = re.compile(r"(?<=-->\n).*?(?=<!-- End of the generated table)", re.DOTALL)
+
+
+def with_table(page: str) -> str:
+    """Return the page with a fresh table between its two markers."""
+    entries = read_entries(BUNDLED, None)
+    runtimes = [runtime for entry in entries for runtime in entry.runtimes]
+    kinds = [runtime for index, runtime in enumerate(runtimes) if runtime not in runtimes[:index]]
+    letters = [chr(ord("A") + index) for index in range(len(kinds))]
+    lines = ["| Model | Hub ids | Parameters | Settings |", "|---|---|---|---|"]
+    for entry in entries:
+        ids = ", ".join(f"`{name}`" for name in entry.hub_ids)
+        settings = ", ".join(letters[kinds.index(runtime)] for runtime in entry.runtimes) or "None: it is quantized"
+        lines.append(f"| {entry.name} | {ids} | {entry.identity.total_parameters / 1e9:,.2f}B | {settings} |")
+    lines += ["", "| Settings | Device | Methods | Up to | Evidence |", "|---|---|---|---|---|"]
+    lines += [f"| {letter} | {_cells(runtime)} |" for letter, runtime in zip(letters, kinds, strict=True)]
+    return _TABLE.sub(lambda _: "\n" + "\n".join(lines) + "\n\n", page)
+
+
+def _cells(runtime: Runtime) -> str:
+    bounds = ", ".join(f"`{name}` {bound:,}" for name, bound in runtime.up_to if bound)
+    evidence = runtime.evidence.replace("_on_cpu", " on CPU")
+    if runtime.hardware:
+        evidence += f": {runtime.hardware}, {runtime.date}"
+    return " | ".join([", ".join(runtime.devices), ", ".join(runtime.methods), bounds, evidence])
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    path.write_text(with_table(path.read_text(encoding="utf-8")), encoding="utf-8")
