@@ -10,17 +10,21 @@ if TYPE_CHECKING:
     from tuning_sdk.deployment import get_deployment, list_deployments
     from tuning_sdk.jobs import JobState, TuningJob
     from tuning_sdk.language_models.lookup import get_job, list_jobs
+    from tuning_sdk.language_models.sweeping import get_sweep
     from tuning_sdk.planning import TuningPlan, estimate_memory
+    from tuning_sdk.sweeps.sweep import Sweep
 
 __version__ = "0.1.0"
 __all__ = [
     "JobState",
+    "Sweep",
     "TuningError",
     "TuningJob",
     "TuningPlan",
     "estimate_memory",
     "get_deployment",
     "get_job",
+    "get_sweep",
     "init",
     "list_deployments",
     "list_jobs",
@@ -32,6 +36,8 @@ _HOME_OF = {
     "TuningJob": "jobs",
     "get_job": "language_models.lookup",
     "list_jobs": "language_models.lookup",
+    "get_sweep": "language_models.sweeping",
+    "Sweep": "sweeps.sweep",
     "get_deployment": "deployment",
     "list_deployments": "deployment",
     "TuningPlan": "planning",

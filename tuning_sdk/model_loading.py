@@ -32,6 +32,7 @@ def load_causal_lm(
     dtype: torch.dtype | str,
     device_map: Any = None,
     four_bit: bool = False,
+    eight_bit: bool = False,
     attention: str | None = None,
 ) -> Any:
     """Load safetensors weights with transformers' own code. `four_bit` stores linear layers as QLoRA does."""
@@ -41,6 +42,9 @@ def load_causal_lm(
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
         )
+    elif eight_bit:
+        import_bitsandbytes()
+        options["quantization_config"] = transformers.BitsAndBytesConfig(load_in_8bit=True)
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     # Some releases of transformers pick SDPA for these models, which skips the cap without a word.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)

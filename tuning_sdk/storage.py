@@ -237,6 +237,8 @@ class CloudLocation(Location):
         def download(blob: "Blob", target: Path) -> None:
             if not target.resolve().is_relative_to(scratch.resolve()):
                 raise StorageError(f"The name of gs://{self.bucket}/{blob.name} leads out of its folder.")
+            if _is_copy_of(blob, target):
+                return
             target.parent.mkdir(parents=True, exist_ok=True)
             partial = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
             blob.download_to_filename(str(partial))
@@ -250,6 +252,13 @@ class CloudLocation(Location):
             else:
                 raise FileNotFoundError(self.uri)
         return scratch
+
+
+def _is_copy_of(blob: "Blob", path: Path) -> bool:
+    """A download takes the object's time of change, by which a later one can tell that there is nothing new."""
+    if not (blob.updated and path.is_file()):
+        return False
+    return path.stat().st_size == blob.size and abs(path.stat().st_mtime - blob.updated.timestamp()) < 1e-5
 
 
 def cloud_client() -> "Client":

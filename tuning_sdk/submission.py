@@ -2,8 +2,12 @@
 
 import contextlib
 import dataclasses
+import math
+import os
 import secrets
+from collections.abc import Hashable
 from datetime import UTC, datetime
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from tuning_sdk import settings
@@ -16,7 +20,8 @@ from tuning_sdk.pipeline.overrides import apply_overrides
 from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.pipeline.records import DataSource, ErrorRecord, JobRecord
 from tuning_sdk.planning import TuningPlan, plan_job
-from tuning_sdk.request import TuningRequest
+from tuning_sdk.planning.selection import Quota
+from tuning_sdk.request import BackendName, TuningRequest
 
 if TYPE_CHECKING:
     from tuning_sdk.datasets import ChatFormat
@@ -29,6 +34,21 @@ class TokenisedData:
     train: "Examples"
     evaluation: "Examples | None"
 
+    @property
+    def longest(self) -> int:
+        return max(examples.longest for examples in (self.train, self.evaluation) if examples is not None)
+
+    def save(self, folder: JobFolder) -> None:
+        parts = [
+            (folder.chat_format, self.chat_format),
+            (folder.train_data, self.train),
+            (folder.evaluation_data, self.evaluation),
+        ]
+        for location, part in parts:
+            if part is not None:
+                with location.writing() as path:
+                    part.save(path)
+
 
 @dataclasses.dataclass(frozen=True)
 class PlannedJob:
@@ -36,46 +56,95 @@ class PlannedJob:
 
     plan: TuningPlan
     model: ModelFiles
+    shape: ModelShape
     data: TokenisedData | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Destination:
+    """Where a request goes."""
+
+    backend: BackendName
+    location: str | None
+    quota: Quota
+    cloud_parameters: dict[str, str]
+
+
+class JobPlanner:
+    """Plans jobs on one model. Over all of them, it reads each set of data and each region's quota once."""
+
+    def __init__(self, shape: ModelShape, model: ModelFiles | str) -> None:
+        self._own = model if isinstance(model, ModelFiles) else ModelFiles(model), shape
+        self._other_model = cache(_opened)
+        self._region = cache(_region_and_quota)
+        self._tokenised: dict[Hashable, list[tuple[float, TokenisedData]]] = {}
+
+    def plan(self, request: TuningRequest, training_data: Any = None, *, cpu_threads: int | None = None) -> PlannedJob:
+        request = apply_overrides(request)
+        overrides, (files, shape) = dict(request.pipeline_parameters), self._own
+        reference, revision = overrides.pop("large_model_reference", ""), overrides.pop("model_revision", "")
+        if reference not in ("", files.reference) or revision:
+            files, shape = self._other_model(reference or files.reference, revision)
+        data = None if training_data is None else self._data(request, shape, files, training_data)
+        destination = self.destination(request)
+        plan = plan_job(
+            request.model_copy(update={"pipeline_parameters": overrides | destination.cloud_parameters}),
+            shape,
+            model_reference=files.reference,
+            backend=destination.backend,
+            location=destination.location,
+            examples=data.train if data else None,
+            evaluation=data.evaluation if data else None,
+            quota=destination.quota,
+            cpu_threads=cpu_threads,
+        )
+        return PlannedJob(plan, files, shape, data)
+
+    def destination(self, request: TuningRequest) -> Destination:
+        overrides = request.pipeline_parameters
+        cloud = dataclasses.replace(
+            settings.current(), **{name: overrides[name] for name in CLOUD_PARAMETERS if overrides.get(name)}
+        )
+        if choose_backend(request, cloud.project) == "local":
+            return Destination("local", None, None, {})
+        named = {name: value for name in CLOUD_PARAMETERS if (value := getattr(cloud, name))}
+        return Destination("vertex", *self._region(cloud, request.tuning_job_location or cloud.location), named)
+
+    def _data(self, request: TuningRequest, shape: ModelShape, model: ModelFiles, training_data: Any) -> TokenisedData:
+        sources = map(source_key, (training_data, request.tuning_evaluation_spec.evaluation_data))
+        key = (model, *sources, request.default_context, request.long_examples, repr(request.columns))
+        limit, earlier = request.max_context_length or math.inf, self._tokenised.setdefault(key, [])
+        for their_limit, data in earlier:
+            if data.longest <= limit <= their_limit:  # a limit that no example reaches changes no token
+                return data
+        earlier.append((limit, _tokenise(request, shape, model, training_data)))
+        return earlier[-1][1]
+
+
+def source_key(data: Any) -> Hashable:
+    """Return what tells one source of data from another without reading either."""
+    return os.fspath(data) if isinstance(data, str | os.PathLike) else id(data)
 
 
 def plan_tuning(
     request: TuningRequest, shape: ModelShape, model: ModelFiles | str, training_data: Any = None
 ) -> PlannedJob:
     """Plan a job. Without data no file of the model is read, so a name for it is enough."""
-    request = apply_overrides(request)
-    overrides = dict(request.pipeline_parameters)
-    files = model if isinstance(model, ModelFiles) else ModelFiles(model)
-    reference, revision = overrides.pop("large_model_reference", ""), overrides.pop("model_revision", "")
-    if reference not in ("", files.reference) or revision:
-        files = ModelFiles(reference or files.reference, revision)
-        shape = ModelShape.from_config(files.config)
-    cloud = dataclasses.replace(
-        settings.current(), **{name: overrides[name] for name in CLOUD_PARAMETERS if overrides.get(name)}
-    )
-    backend = choose_backend(request, cloud.project)
-    data = None if training_data is None else _tokenise(request, shape, files, training_data)
+    return JobPlanner(shape, model).plan(request, training_data)
 
-    location = request.tuning_job_location or cloud.location
-    quota: Any = None
-    if backend == "vertex" and cloud.project:
-        vertex = vertex_backend(cloud)
-        location = location or vertex.default_location() or settings.DEFAULT_LOCATION
-        limits = vertex.read_quota(location)
-        quota = "default" if limits is None else limits
-    if backend == "vertex":
-        overrides |= {name: value for name in CLOUD_PARAMETERS if (value := getattr(cloud, name))}
-    plan = plan_job(
-        request.model_copy(update={"pipeline_parameters": overrides}),
-        shape,
-        model_reference=files.reference,
-        backend=backend,
-        location=location if backend == "vertex" else None,
-        examples=data.train if data else None,
-        evaluation=data.evaluation if data else None,
-        quota=quota,
-    )
-    return PlannedJob(plan, files, data)
+
+def _opened(reference: str, revision: str) -> tuple[ModelFiles, ModelShape]:
+    files = ModelFiles(reference, revision)
+    return files, ModelShape.from_config(files.config)
+
+
+def _region_and_quota(cloud: settings.Settings, location: str | None) -> tuple[str | None, Quota]:
+    if not cloud.project:
+        return location, None
+    vertex = vertex_backend(cloud)
+    location = location or vertex.default_location() or settings.DEFAULT_LOCATION
+    limits = vertex.read_quota(location)
+    return location, "default" if limits is None else limits
 
 
 def _tokenise(request: TuningRequest, shape: ModelShape, model: ModelFiles, training_data: Any) -> TokenisedData:
@@ -105,24 +174,28 @@ def new_id(prefix: str) -> str:
 
 def check_job(job: PlannedJob) -> PipelineParameters:
     """Raise if the job could not run, and return its parameters with the model's revision pinned."""
-    parameters = PipelineParameters.model_validate(job.plan.pipeline_parameters)
     if job.data is None:
         raise InvalidRequestError("Tuning needs training_data: a file, a DataFrame or a list of rows.")
+    return check_run(PipelineParameters.model_validate(job.plan.pipeline_parameters), job.model, str(job.plan))
+
+
+def check_run(parameters: PipelineParameters, model: ModelFiles, quote: str) -> PipelineParameters:
+    """The same, for any task. `quote` is what a user with no project is shown."""
     if parameters.backend == "vertex" and not parameters.project:
         raise InvalidRequestError(
-            f"This job needs Vertex AI, and no project is named. Nothing was submitted.\n{job.plan}\n"
+            f"This job needs Vertex AI, and no project is named. Nothing was submitted.\n{quote}\n"
             'To run it, call tuning_sdk.init(project="...", staging_bucket="gs://..."), or pass --project and '
             "--staging-bucket. To tune on this machine, name no accelerator, machine or region."
         )
-    if job.model.base:
+    if model.base and parameters.task == "tune":
         raise ModelError(
-            f"{job.model.reference} is an adapter. Tune its base model, {job.model.base.reference}, "
+            f"{model.reference} is an adapter. Tune its base model, {model.base.reference}, "
             "or export it merged and tune that."
         )
-    if not job.model.has_weights():
-        raise ModelError(f"{job.model.reference} has no safetensors weights. It can be planned for, but not tuned.")
-    parameters = parameters.model_copy(update={"model_revision": job.model.revision or ""})
-    backend_of(parameters).check(parameters, job.model)
+    if not (model.base or model).has_weights():
+        raise ModelError(f"{model.reference} has no safetensors weights. It can be planned for, but not tuned.")
+    parameters = parameters.model_copy(update={"model_revision": model.revision or ""})
+    backend_of(parameters).check(parameters, model)
     return parameters
 
 
@@ -149,16 +222,8 @@ def stage_job(job: PlannedJob, parameters: PipelineParameters, job_id: str, mode
         parameters=parameters.model_copy(update=located),
         sources=tuple(DataSource(path=str(path), sha256=digest) for path, digest in sources),
     )
-    parts = [
-        (folder.chat_format, job.data.chat_format),
-        (folder.train_data, train),
-        (folder.evaluation_data, evaluation),
-    ]
     try:
-        for location, part in parts:
-            if part is not None:
-                with location.writing() as path:
-                    part.save(path)
+        job.data.save(folder)
         folder.write_record(record)
     except BaseException:
         with contextlib.suppress(TuningError):
@@ -169,6 +234,9 @@ def stage_job(job: PlannedJob, parameters: PipelineParameters, job_id: str, mode
 
 def start_run(folder: JobFolder, record: JobRecord) -> None:
     """Hand the job to its back end. If that fails, the folder keeps the reason, and `resume()` can try again."""
+    if record.parameters.shard_uri:  # a trial that is resumed by itself leaves its shard
+        record = record.model_copy(update={"parameters": record.parameters.model_copy(update={"shard_uri": ""})})
+        folder.write_record(record)
     try:
         backend_of(record.parameters).submit(folder, record)
     except TuningError as error:

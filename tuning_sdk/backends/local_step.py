@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote
 
 from tuning_sdk.errors import JobFailedError
 from tuning_sdk.pipeline.folder import JobFolder
+from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.pipeline.records import ErrorRecord, WorkerStatus
 from tuning_sdk.processes import log_tail, module_command
 
@@ -28,18 +29,21 @@ def run_step(parameters: Mapping[str, Any], gcp_resources_path: str) -> None:
     log = Path(values["output_dir"], "worker.log")
     # Not through KFP, which fails on output that isn't UTF-8.
     with log.open("ab") as output:
-        command = module_command("tuning_sdk.training", json.dumps(values))
+        command = module_command(PipelineParameters.model_validate(values).worker_module, json.dumps(values))
         exit_code = subprocess.call(command, stdout=output, stderr=subprocess.STDOUT)
     folder = JobFolder(values["output_dir"])
     status = folder.read_status() or WorkerStatus(state="running")
     if status.state == "running":
-        error = ErrorRecord.of(JobFailedError(_cause(exit_code, log)))
+        error = ErrorRecord.of(silent_death(exit_code, log))
         folder.write_status(status.model_copy(update={"state": "failed", "error": error}))
     if exit_code:
         raise SystemExit(f"The worker exited with {exit_code}.")
 
 
-def _cause(exit_code: int, log: Path) -> str:
+def silent_death(exit_code: int, log: Path) -> JobFailedError:
+    """Return the error of a worker that ended without writing one."""
     if exit_code == -signal.SIGKILL:
-        return "The worker was killed, as happens when memory runs out. resume() goes on from the last checkpoint."
-    return f"The worker exited with {exit_code} and left no result. {log_tail(log)}"
+        return JobFailedError(
+            "The worker was killed, as happens when memory runs out. resume() goes on from the last checkpoint."
+        )
+    return JobFailedError(f"The worker exited with {exit_code} and left no result. {log_tail(log)}")

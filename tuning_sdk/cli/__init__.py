@@ -13,6 +13,7 @@ _COMMANDS = {
     "plan": "Show which machine fits a job, its cost and why.",
     "tune": "Tune a model, here or on Vertex AI.",
     "jobs": "List, show, follow, cancel, resume and delete jobs.",
+    "sweep": "Price and run many trials, over machines and settings.",
     "data": "Check or convert training data.",
     "predict": "Get a model's answer.",
     "evaluate": "Compare a tuned model with its base on held-out data.",

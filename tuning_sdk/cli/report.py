@@ -8,11 +8,14 @@ import click
 from tuning_sdk.cli.options import cloud_options
 from tuning_sdk.errors import InvalidRequestError
 from tuning_sdk.language_models.lookup import get_job
+from tuning_sdk.language_models.sweeping import get_sweep
 from tuning_sdk.planning import TuningPlan
 from tuning_sdk.reports.job import job_report
 from tuning_sdk.reports.plan import plan_report
 from tuning_sdk.reports.sections import Report
+from tuning_sdk.reports.sweep import sweep_report
 from tuning_sdk.storage import locate
+from tuning_sdk.sweeps.folder import names_a_sweep
 
 
 @click.command()
@@ -22,7 +25,7 @@ from tuning_sdk.storage import locate
 def command(subject: str, output: str | None) -> None:
     """Write a report with charts, as one HTML file.
 
-    SUBJECT is a job's id or folder, or a file that `tuning-sdk plan --json` wrote.
+    SUBJECT is a job's or a sweep's id or folder, or a file that `tuning-sdk plan --json` wrote.
     """
     from tuning_sdk.reports.html import render
 
@@ -38,6 +41,8 @@ def command(subject: str, output: str | None) -> None:
 
 
 def _report(subject: str) -> Report:
+    if names_a_sweep(subject):
+        return sweep_report(get_sweep(subject))
     if not (file := locate(subject)).is_file():
         return job_report(get_job(subject))
     try:

@@ -22,7 +22,12 @@ def stored_dtype(files: ModelFiles) -> torch.dtype:
 
 
 def load_model(
-    files: ModelFiles, *, dtype: torch.dtype | None = None, four_bit: bool = False, on_cpu: bool = False
+    files: ModelFiles,
+    *,
+    dtype: torch.dtype | None = None,
+    four_bit: bool = False,
+    eight_bit: bool = False,
+    on_cpu: bool = False,
 ) -> Any:
     """Return the stock transformers model, inside a `PeftModel` if the files are an adapter."""
     base = files.base or files
@@ -34,7 +39,8 @@ def load_model(
         import_bitsandbytes()
     folder = base.folder()
     with _loading(files):
-        model = load_causal_lm(folder, dtype=dtype, device_map="auto" if on_gpu else "cpu", four_bit=four_bit)
+        devices = "auto" if on_gpu else "cpu"
+        model = load_causal_lm(folder, dtype=dtype, device_map=devices, four_bit=four_bit, eight_bit=eight_bit)
     model.eval().requires_grad_(False)
     for layer in model.modules():
         # bitsandbytes repacks 4-bit weights for its CPU kernel, and fails on a layer that is not made of whole tiles.

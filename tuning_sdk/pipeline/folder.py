@@ -10,14 +10,16 @@ from tuning_sdk.storage import LocalLocation, Location, locate
 
 
 class JobFolder:
-    def __init__(self, root: str | os.PathLike[str] | Location) -> None:
+    def __init__(self, root: str | os.PathLike[str] | Location, data_uri: str = "") -> None:
+        """The trials of a sweep keep their data once, at `data_uri`."""
         self.root = locate(root)
         self.record = self.root / "job.json"
         self.status = self.root / "status.json"
         self.metrics = self.root / "metrics.jsonl"
-        self.train_data = self.root / "data/train"
-        self.evaluation_data = self.root / "data/evaluation"
-        self.chat_format = self.root / "data/chat_format"
+        data = locate(data_uri) if data_uri else self.root / "data"
+        self.train_data = data / "train"
+        self.evaluation_data = data / "evaluation"
+        self.chat_format = data / "chat_format"
         self.checkpoints = self.root / "checkpoints"
         self.tensorboard = self.root / "logs"
         self.model = self.root / "model"

@@ -9,7 +9,16 @@ from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.request import TuningEvaluationSpec, TuningOptions, TuningRequest
 from tuning_sdk.validation import plain_errors
 
-_SET_AT_SUBMISSION = ("job_id", "output_dir", "data_fingerprint", "code_uri", "evaluation_data_uri")
+_SET_AT_SUBMISSION = (
+    "job_id",
+    "output_dir",
+    "data_fingerprint",
+    "code_uri",
+    "evaluation_data_uri",
+    "task",
+    "shard_uri",
+    "data_uri",
+)
 _REQUEST_NAME = {
     "accelerator_name": "accelerator",
     "location": "tuning_job_location",
@@ -43,7 +52,8 @@ def apply_overrides(request: TuningRequest) -> TuningRequest:
 
 
 def _checked(overrides: Mapping[str, Any]) -> dict[str, Any]:
-    if fixed := [name for name in _SET_AT_SUBMISSION if overrides.get(name)]:
+    fields = PipelineParameters.model_fields
+    if fixed := [name for name in _SET_AT_SUBMISSION if overrides.get(name) not in (None, fields[name].default)]:
         raise InvalidRequestError(
             f"pipeline_parameters: {', '.join(fixed)} can't be overridden, because submission sets it. "
             "Job folders lie under TUNING_SDK_HOME or the staging bucket."

@@ -6,7 +6,7 @@ from tuning_sdk.architectures.quantization import Quantization
 
 # The formats that vLLM makes from 16-bit weights as it loads them. AWQ and GPTQ need a calibrated checkpoint.
 ON_LOAD = {"fp8": Quantization("fp8", 8, None, 0), "mxfp4": Quantization("mxfp4", 4, 32, 1)}
-_FLAG_OF = {"fp8": "fp8_per_tensor", "mxfp4": "mxfp4"}
+FLAG_OF = {"fp8": "fp8_per_tensor", "mxfp4": "mxfp4"}
 _OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3_text", "gemma4_text", "glm4")
 
 
@@ -32,8 +32,8 @@ def model_flags(
     flags = [f"--tensor-parallel-size={tensor_parallel}", f"--dtype={dtype}"]
     if max_context_length:
         flags.append(f"--max-model-len={max_context_length}")
-    if quantization in _FLAG_OF and shape.quantization is None:
-        flags.append(f"--quantization={_FLAG_OF[quantization]}")
+    if quantization in FLAG_OF and shape.quantization is None:
+        flags.append(f"--quantization={FLAG_OF[quantization]}")
     if shape.tower_parameters:
         flags.append("--language-model-only")
     return flags

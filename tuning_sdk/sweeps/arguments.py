@@ -1,0 +1,117 @@
+"""A trial's settings as one flat mapping, in which each value has been checked by the field that it belongs to."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, Literal
+
+from pydantic import BaseModel, create_model
+
+from tuning_sdk.errors import InvalidRequestError, did_you_mean
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.request import TuningEvaluationSpec, TuningOptions, TuningRequest
+from tuning_sdk.sweeps.benchmark import Benchmark
+from tuning_sdk.validation import Spec
+
+Kind = Literal["tuning", "inference"]
+Settings = dict[str, Any]
+
+DATA = ("training_data", "evaluation_data")
+OVERRIDE = "pipeline_parameters."
+_GROUPS = {"options": "", "tuning_evaluation_spec": "", "pipeline_parameters": OVERRIDE}
+# The arguments of `tune_model` that say where a trial runs, and so hold for inference too.
+_PLACEMENT = (
+    *("accelerator_type", "accelerator", "accelerator_count", "machine_type", "strategy", "backend"),
+    *("tuning_job_location", "machines_file", "image_uri", "hf_token_secret", "reservation", "network"),
+)
+
+
+@cache
+def _owners(kind: Kind) -> dict[str, type[BaseModel]]:
+    """Return the model that has the field of each setting."""
+    models: tuple[type[BaseModel], ...] = (TuningRequest, TuningOptions, TuningEvaluationSpec)
+    owners = {name: model for model in models for name in model.model_fields if name not in _GROUPS}
+    if kind == "inference":
+        return {name: owners[name] for name in _PLACEMENT} | dict.fromkeys(Benchmark.model_fields, Benchmark)
+    overrides = {OVERRIDE + name: PipelineParameters for name in PipelineParameters.model_fields}
+    return {**owners, **overrides, "training_data": TuningEvaluationSpec}
+
+
+@cache
+def _checker(model: type[BaseModel], name: str) -> type[BaseModel]:
+    field: Any = {name: (model.model_fields[name].annotation, model.model_fields[name])}
+    return create_model("Setting", __base__=Spec, **field)
+
+
+def flatten(arguments: Mapping[str, Any], kind: Kind) -> Settings:
+    """Check arguments, and take those that are objects apart. `None` stays, and stands for the default."""
+    return {name: _checked(name, value, kind) for name, value in _items(arguments)}
+
+
+def _items(arguments: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in arguments.items():
+        if name not in _GROUPS:
+            group, _, field = str(name).partition(".")
+            yield _GROUPS[group] + field if group in _GROUPS else str(name), value
+        elif isinstance(value, BaseModel):
+            yield from ((field, part) for field, part in value if field in value.model_fields_set)
+        elif isinstance(value, Mapping):
+            yield from ((f"{_GROUPS[name]}{field}", part) for field, part in value.items())
+        elif value is not None:
+            raise InvalidRequestError(f"{name} should be a mapping of names to values; got {value!r:.80}.")
+
+
+def _checked(name: str, value: Any, kind: Kind) -> Any:
+    owners, field = _owners(kind), name.removeprefix(OVERRIDE)
+    if field == "max_cost_usd":
+        raise InvalidRequestError("max_cost_usd covers the whole sweep. Give it once, beside the grid.")
+    if name not in owners:
+        raise InvalidRequestError(f'Unknown name "{name}".{_hint(name, kind)}')
+    if value is None or name in DATA:
+        return value
+    return getattr(_checker(owners[name], field)(**{field: value}), field)
+
+
+def _hint(name: str, kind: Kind) -> str:
+    other: Kind = "inference" if kind == "tuning" else "tuning"
+    if OVERRIDE + name in _owners(kind):
+        also = f', or a setting of kind="{other}"' if name in _owners(other) else ""
+        return f' It is a pipeline parameter, "{OVERRIDE}{name}"{also}.'
+    if name in _owners(other):
+        return f' It is a setting of kind="{other}".'
+    return did_you_mean(name, [*_owners(kind), "variants", "grid", "shards", "skip", "prefix", "machines"])
+
+
+def layered(*layers: Settings) -> Settings:
+    """Lay settings over one another, and leave out those that end as `None`."""
+    merged: Settings = {}
+    for layer in layers:
+        if layer.get("train_steps") or layer.get("epochs"):  # two ways to say one thing
+            merged |= {"train_steps": None, "epochs": None}
+        merged |= layer
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def tuning_request(settings: Settings, kind: Kind = "tuning") -> TuningRequest:
+    """Return the request that the settings make. That of an inference trial says only where it runs."""
+    options, evaluation, overrides = (
+        _owned_by(model, settings, kind) for model in (TuningOptions, TuningEvaluationSpec, PipelineParameters)
+    )
+    return TuningRequest(
+        **_owned_by(TuningRequest, settings, kind),
+        options=TuningOptions(**options),
+        tuning_evaluation_spec=TuningEvaluationSpec(**evaluation),
+        pipeline_parameters=overrides,
+    )
+
+
+def benchmark(settings: Settings) -> Benchmark:
+    return Benchmark(**_owned_by(Benchmark, settings, "inference"))
+
+
+def _owned_by(model: type[BaseModel], settings: Settings, kind: Kind) -> Settings:
+    owners = _owners(kind)
+    return {
+        name.removeprefix(OVERRIDE): value
+        for name, value in settings.items()
+        if owners[name] is model and name != "training_data"
+    }

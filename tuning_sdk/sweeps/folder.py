@@ -1,0 +1,111 @@
+"""The sweep folder, local or in Cloud Storage: where each part lies, and how an earlier run's folder is found."""
+
+import json
+import os
+import re
+from datetime import UTC, datetime
+from typing import Self
+
+from tuning_sdk import settings
+from tuning_sdk.backends.selection import vertex_backend
+from tuning_sdk.errors import NotFoundError, StorageError, did_you_mean
+from tuning_sdk.pipeline.folder import JobFolder
+from tuning_sdk.storage import LocalLocation, Location, locate
+from tuning_sdk.sweeps.records import FORMAT_VERSION, SweepRecord, Trial
+from tuning_sdk.sweeps.shard_files import ShardFolder
+
+_ID = r"sweep-\d{8}-\d{6}-[0-9a-f]{12}"
+_LONGEST_NAME_BYTES = 120
+
+
+def _local_root() -> Location:
+    return locate(settings.home() / "sweeps")
+
+
+def _cloud_root() -> Location | None:
+    cloud = settings.current()
+    return vertex_backend(cloud).root / "sweeps" if cloud.staging_bucket else None
+
+
+def _root_of(record: SweepRecord) -> Location | None:
+    """A sweep lies in the bucket if any of its trials runs on Vertex AI."""
+    rents = any(trial.plan and trial.parameters["backend"] == "vertex" for trial in record.trials)
+    return _cloud_root() if rents else _local_root()
+
+
+class SweepFolder:
+    def __init__(self, root: Location) -> None:
+        self.root = root
+        self.record, self.results = root / "sweep.json", root / "results.jsonl"
+        # Local trials stay on this machine, even if the sweep's other trials rent theirs.
+        self._here = root if isinstance(root, LocalLocation) else _local_root() / root.name
+        self.places = [root] if self._here is root else [root, self._here]
+
+    @classmethod
+    def new(cls, record: SweepRecord) -> Self:
+        root = _root_of(record)
+        assert root is not None
+        return cls(root / f"sweep-{datetime.now(UTC):%Y%m%d-%H%M%S}-{record.fingerprint[:12]}")
+
+    @classmethod
+    def earlier(cls, record: SweepRecord) -> Self | None:
+        """Return the folder in which the same sweep has run before, if it has."""
+        root = _root_of(record)
+        alike = [child for child in root.children() if child.name.endswith(record.fingerprint[:12])] if root else []
+        return next((folder for folder in map(cls, reversed(alike)) if folder.record.is_file()), None)
+
+    @classmethod
+    def find(cls, sweep: str | os.PathLike[str]) -> Self:
+        """Return the folder of a sweep, given its id or the folder's own path or URI."""
+        name, roots = os.fspath(sweep), [root for root in (_local_root(), _cloud_root()) if root]
+        for place in [*(root / name for root in roots if re.fullmatch(_ID, name)), locate(name)]:
+            if (folder := cls(place)).record.is_file():
+                return folder
+        hint = did_you_mean(name, (child.name for root in roots for child in root.children()))
+        raise NotFoundError(
+            f'There is no sweep "{name}" in {" or ".join(map(str, roots))}.{hint} '
+            "To find a sweep on Vertex AI, first name its project and staging bucket."
+        )
+
+    def read_record(self) -> SweepRecord:
+        try:
+            fields = json.loads(self.record.read_bytes())
+            if (version := fields["format_version"]) > FORMAT_VERSION:
+                raise StorageError(f"{self.root} has format {version}, which needs a newer tuning_sdk. Upgrade it.")
+            return SweepRecord.model_validate(fields)
+        except (ValueError, KeyError, TypeError) as error:
+            raise StorageError(f"{self.record} is damaged: {error}") from error
+
+    def write_record(self, record: SweepRecord) -> None:
+        if self._here.uri.startswith(_local_root().uri):
+            os.makedirs(_local_root().uri, mode=0o700, exist_ok=True)  # sweep folders hold the user's data
+        self.record.write_bytes(record.model_dump_json().encode())
+
+    def data(self, trial: Trial) -> Location:
+        return self._place_of(trial) / "data" / (trial.data or "")
+
+    def trial(self, trial: Trial) -> JobFolder:
+        name = trial.name.encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore")
+        return JobFolder(self._place_of(trial) / "trials" / f"{trial.number:03}-{name}")
+
+    def shard(self, number: int, trial: Trial) -> ShardFolder:
+        """Return the folder of the shard that has this number and runs `trial`."""
+        return ShardFolder(self._place_of(trial) / "shards" / str(number))
+
+    def shards(self) -> dict[int, ShardFolder]:
+        """Return the shards of all runs so far. A later run has new ones, and goes on counting."""
+        children = (child for place in self.places for child in (place / "shards").children())
+        return {int(child.name): ShardFolder(child) for child in children if child.name.isdecimal()}
+
+    def _place_of(self, trial: Trial) -> Location:
+        return self._here if trial.parameters["backend"] == "local" else self.root
+
+
+def names_a_sweep(name: str) -> bool:
+    """Say whether this is a sweep's id or folder."""
+    return bool(re.fullmatch(_ID, name)) or (locate(name) / "sweep.json").is_file()
+
+
+def local_shards() -> list[ShardFolder]:
+    """Return the shards of every sweep on this machine."""
+    return [shard for child in _local_root().children() for shard in SweepFolder(child).shards().values()]

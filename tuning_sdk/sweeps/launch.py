@@ -1,0 +1,211 @@
+"""Starting what is unfinished: check every shard, stage the data once, write the trials' folders, then submit."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cache
+from typing import Any
+
+from tuning_sdk.backends.selection import backend_of
+from tuning_sdk.errors import CostLimitError, InvalidRequestError, TuningError
+from tuning_sdk.jobs.state import observe_shard
+from tuning_sdk.model_files import ModelFiles
+from tuning_sdk.pipeline.folder import JobFolder
+from tuning_sdk.pipeline.parameters import PipelineParameters
+from tuning_sdk.pipeline.records import JobRecord
+from tuning_sdk.placement import allocate_replicas
+from tuning_sdk.planning import TuningPlan, local_gpu_ids
+from tuning_sdk.planning.choice import LONGEST_JOB_SECONDS
+from tuning_sdk.submission import TokenisedData, check_run, start_run
+from tuning_sdk.sweeps.folder import SweepFolder, local_shards
+from tuning_sdk.sweeps.inference_plan import InferencePlan
+from tuning_sdk.sweeps.records import SweepRecord, Trial
+from tuning_sdk.sweeps.shard_files import Assignment
+from tuning_sdk.sweeps.shard_worker import SECONDS_TO_CHECKPOINT
+from tuning_sdk.sweeps.shards import RENTED, Shard, spread
+from tuning_sdk.sweeps.snapshot import Snapshot, TrialState, each, spent_usd, total_spent_usd
+from tuning_sdk.units import usd
+
+_START_ALLOWANCE_SECONDS = 1800
+_STAGED = "staged"
+
+
+class Launch:
+    """One run of a sweep. Making it checks all that can be checked for free; only `start` writes or rents."""
+
+    def __init__(self, record: SweepRecord, snapshot: Snapshot, first_shard: int, quote: str) -> None:
+        self._sweep = record
+        self._earlier = {state.trial.number: state for state in snapshot.trials}
+        alive = sum(not shard.seen.state.ended for shard in snapshot.shards)
+        unfinished = [_what_is_left(state) for state in snapshot.trials if state.is_unfinished]
+        self.shards = spread(unfinished, max(1, record.shards - alive), first_shard)
+        self._model = cache(ModelFiles)
+        check = cache(lambda parameters: check_run(parameters, self._files(parameters), quote))
+        # By trial: the parameters of a run that has all that it needs, checked once for all the trials alike.
+        self._checked = {trial.number: check(_needs(trial)) for shard in self.shards for trial in shard.trials}
+        if any(trial.parameters["task"] == "tune" and not trial.data for trial in unfinished):
+            raise InvalidRequestError("Tuning needs training_data: a file, a DataFrame or a list of rows.")
+        self._limits = _cost_limits(self.shards, record.max_cost_usd, snapshot)
+        self._gpus = _allocate_gpus(self.shards)
+
+    def start(self, folder: SweepFolder, data: Mapping[str, TokenisedData]) -> None:
+        stage = cache(lambda parameters: backend_of(parameters).stage(parameters, self._files(parameters)))
+        staged = {number: stage(parameters) for number, parameters in self._checked.items()}
+        trials = [trial for shard in self.shards for trial in shard.trials]
+        for trial in {folder.data(trial).uri: trial for trial in trials if trial.data}.values():
+            _stage_data(folder, trial, data)
+        faults = []
+        for shard in self.shards:
+            try:
+                self._start_shard(folder, shard, staged)
+            except TuningError as error:  # one machine's refusal holds up no other
+                faults.append(error)
+        if faults:
+            started = len(self.shards) - len(faults)
+            faults[0].args = (f"{faults[0]} {started} of the {len(self.shards)} shards of {folder.root.name} started.",)
+            raise faults[0]
+
+    def _files(self, parameters: PipelineParameters) -> ModelFiles:
+        return self._model(parameters.large_model_reference, parameters.model_revision)
+
+    def _start_shard(self, folder: SweepFolder, shard: Shard, staged: Mapping[int, PipelineParameters]) -> None:
+        own, gpus = folder.shard(shard.number, shard.trials[0]), self._gpus.get(shard.number, ())
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(local_gpu_ids()[index] for index in gpus)} if gpus else {}
+        if shard.is_local and self._sweep.cpu_threads:
+            environment["OMP_NUM_THREADS"] = str(self._sweep.cpu_threads)
+        trial_uris = tuple(folder.trial(trial).root.uri for trial in shard.trials)
+        own.write_assignment(
+            Assignment(trials=trial_uris, hosts=shard.machine.hosts, gpu_indices=gpus, environment=environment)
+        )
+        each(lambda trial: self._hand_over(folder, trial, shard, staged[trial.number]), shard.trials)
+        needs = [staged[trial.number] for trial in shard.trials]
+        timeouts = sum(self._timeout(trial) + SECONDS_TO_CHECKPOINT for trial in shard.trials)
+        parameters = max(needs, key=lambda parameters: parameters.method == "qlora").model_copy(
+            update={
+                "task": "trials",
+                "job_id": f"{folder.root.name}-shard-{shard.number}",
+                "output_dir": own.root.uri,
+                "max_cost_usd": self._limits.get(shard.number, 0.0),
+                "timeout_seconds": 0
+                if shard.is_local
+                else min(LONGEST_JOB_SECONDS, _START_ALLOWANCE_SECONDS + timeouts),
+                "boot_disk_gb": max(trial.parameters["boot_disk_gb"] for trial in shard.trials),
+            }
+        )
+        record = self._record(parameters, {"duration_seconds": shard.duration_seconds, "cost_usd": shard.cost_usd})
+        own.write_record(record)
+        start_run(own, record)
+
+    def _hand_over(self, folder: SweepFolder, trial: Trial, shard: Shard, staged: PipelineParameters) -> None:
+        """Write the trial's job folder, or point the one that it has at its new shard."""
+        job, earlier = folder.trial(trial), self._earlier[trial.number]
+        parameters = {
+            **trial.parameters,
+            **staged.model_dump(include={"code_uri", "large_model_reference", "model_revision"}),
+            "job_id": f"{folder.root.name}-{trial.number:03}",
+            "output_dir": job.root.uri,
+            "shard_uri": folder.shard(shard.number, trial).root.uri,
+            "timeout_seconds": self._timeout(trial),
+            "max_cost_usd": self._limits.get(shard.number, 0.0),  # for when it is resumed by itself
+        }
+        if trial.data:
+            parameters |= _data_parameters(folder, trial)
+        record = self._record(
+            PipelineParameters.model_validate(parameters), earlier.trial.planned.model_dump(mode="json")
+        )
+        if earlier.record:
+            record = record.model_copy(update={"created_at": earlier.record.created_at, "run": earlier.record.run})
+            job.status.delete()
+        job.write_record(record)
+
+    def _timeout(self, trial: Trial) -> int:
+        return self._sweep.timeout_seconds or int(trial.parameters["timeout_seconds"])
+
+    def _record(self, parameters: PipelineParameters, plan: dict[str, Any]) -> JobRecord:
+        return JobRecord(
+            id=parameters.job_id,
+            created_at=datetime.now(UTC),
+            model_class=self._sweep.model_class,
+            base_model=self._sweep.base_model,
+            plan=plan,
+            parameters=parameters,
+        )
+
+
+def _needs(trial: Trial) -> PipelineParameters:
+    """Return the parameters that decide a trial's machine and packages."""
+    needs = {name: trial.parameters[name] for name in (*RENTED, "task", "engine")}
+    eight_bit = isinstance(trial.plan, InferencePlan) and trial.plan.benchmark.weight_precision == "int8"
+    if eight_bit or trial.parameters["method"] == "qlora":  # both take bitsandbytes
+        needs["method"] = "qlora"
+    return PipelineParameters.model_validate(needs)
+
+
+def _what_is_left(state: TrialState) -> Trial:
+    """Return the trial with the time of the steps that it has yet to take."""
+    trial, plan = state.trial, state.trial.plan
+    if not (isinstance(plan, TuningPlan) and state.seen and (status := state.seen.status)):
+        return trial
+    done = status.step / trial.parameters["train_steps"] * (plan.duration_seconds - plan.overhead_seconds)
+    return trial.model_copy(update={"plan": plan.model_copy(update={"duration_seconds": plan.duration_seconds - done})})
+
+
+def _cost_limits(shards: Sequence[Shard], limit: float | None, snapshot: Snapshot) -> dict[int, float]:
+    """Divide what is left of the limit. Each shard keeps to its own part, so the sum holds unwatched."""
+    if not limit or not (needed := sum(shard.cost_usd for shard in shards)):
+        return {}
+    promised = sum(
+        max(0.0, (record.parameters.max_cost_usd or record.plan["cost_usd"]) - spent_usd(folder, record))
+        for folder, record, seen in snapshot.runs
+        if not seen.state.ended
+    )
+    spent = total_spent_usd(snapshot)
+    if needed > (left := limit - spent - promised):
+        held = f", and running shards may spend {usd(promised)} more" if promised else ""
+        raise CostLimitError(
+            f"The unfinished trials would cost about {usd(needed)}. The sweep has used {usd(spent)} of its limit of "
+            f"{usd(limit)}{held}. Run it with a higher max_cost_usd."
+        )
+    return {shard.number: left * shard.cost_usd / needed for shard in shards}
+
+
+def _allocate_gpus(shards: Sequence[Shard]) -> dict[int, tuple[int, ...]]:
+    """Give each local shard GPUs that no other has, of this sweep or of another."""
+    if not (wanting := [shard for shard in shards if shard.gpus]):
+        return {}
+    taken, given = [], {}
+    for other in local_shards():
+        with contextlib.suppress(FileNotFoundError):
+            if (indices := other.read_assignment().gpu_indices) and not observe_shard(other.root.uri).state.ended:
+                taken += [("localhost", index) for index in indices]
+    for shard in wanting:
+        try:
+            (replica,) = allocate_replicas({"localhost": len(local_gpu_ids())}, shard.gpus, taken_devices=taken)
+        except InvalidRequestError:
+            raise InvalidRequestError(
+                f"The shards need {sum(shard.gpus for shard in wanting)} of the {len(local_gpu_ids())} GPUs, "
+                "and running shards have too many of them. Wait for those, cancel them, or take fewer shards."
+            ) from None
+        given[shard.number] = tuple(replica.gpu_indices)
+        taken += [("localhost", index) for index in replica.gpu_indices]
+    return given
+
+
+def _stage_data(folder: SweepFolder, trial: Trial, data: Mapping[str, TokenisedData]) -> None:
+    place = folder.data(trial)
+    if (place / _STAGED).is_file():
+        return
+    if not trial.data or trial.data not in data:
+        raise InvalidRequestError(f"The data of {folder.root.name} was never staged. Run it from its own code or file.")
+    data[trial.data].save(JobFolder(place, place.uri))
+    (place / _STAGED).write_bytes(b"")
+
+
+def _data_parameters(folder: SweepFolder, trial: Trial) -> dict[str, str]:
+    place = folder.data(trial)
+    return {
+        "data_uri": place.uri,
+        "evaluation_data_uri": JobFolder(place, place.uri).evaluation_data.uri
+        if "evaluation_data" in trial.settings
+        else "",
+    }

@@ -1,0 +1,193 @@
+"""Planning every trial of a sweep. Nothing is started or written."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tuning_sdk.architectures import ModelShape
+from tuning_sdk.errors import CostLimitError, InvalidRequestError, NoMachineFitsError, QuotaError, TuningError
+from tuning_sdk.model_files import ModelFiles
+from tuning_sdk.planning import local_gpu_ids
+from tuning_sdk.planning.local import local_machine
+from tuning_sdk.planning.speed import machine_start_seconds
+from tuning_sdk.request import TuningRequest
+from tuning_sdk.submission import Destination, JobPlanner, PlannedJob, TokenisedData
+from tuning_sdk.sweeps import arguments
+from tuning_sdk.sweeps.arguments import DATA, OVERRIDE, Settings
+from tuning_sdk.sweeps.grid import Candidate, SweepRequest, described, expand, settings_key
+from tuning_sdk.sweeps.inference_plan import plan_inference
+from tuning_sdk.sweeps.records import Plan, SweepRecord, Trial
+from tuning_sdk.sweeps.shards import Shard, spread, wall_seconds
+from tuning_sdk.units import duration, usd
+
+# These pass through a plan under their own names and change nothing else in it, so their trials can share one.
+_PASSED_THROUGH = (
+    *("learning_rate", "learning_rate_multiplier", "seed", "lora_alpha", "warmup_steps", "weight_decay"),
+    *("max_grad_norm", "model_display_name"),
+)
+_REPEATING_LOGGERS = ("tuning_sdk.planning.registry", "tuning_sdk.datasets.prepare")
+
+
+@dataclass(frozen=True)
+class PlannedSweep:
+    record: SweepRecord
+    data: Mapping[str, TokenisedData] = field(default_factory=dict)  # by the name that trials give it
+
+
+def plan_sweep(request: SweepRequest, shape: ModelShape, model: ModelFiles, model_class: str) -> PlannedSweep:
+    candidates = expand(request)
+    planner = _TrialPlanner(request, shape, model, min(request.shards, len(candidates)))
+    # Data that was read for a longer limit serves each shorter one that it is within.
+    order = sorted(enumerate(candidates), key=lambda pair: -pair[1].settings.get("max_context_length", 2**31))
+    with _each_warning_once():
+        trials = sorted((planner.plan(*pair) for pair in order), key=lambda trial: trial.number)
+    faults = [error for error in planner.errors if not isinstance(error, NoMachineFitsError | QuotaError)]
+    if faults and not any(trial.plan for trial in trials):
+        raise faults[0]
+    shards = spread(trials, request.shards)
+    check_cost(shards, request.max_cost_usd)
+    shard_of = {trial.number: shard.number for shard in shards for trial in shard.trials}
+    record = SweepRecord(
+        fingerprint=_fingerprint(trials, model),
+        kind=request.kind,
+        model_class=model_class,
+        base_model=model.reference,
+        shards=request.shards,
+        cpu_threads=planner.cpu_threads,
+        max_cost_usd=request.max_cost_usd,
+        timeout_seconds=request.timeout_seconds,
+        trials=tuple(trial.model_copy(update={"shard": shard_of.get(trial.number)}) for trial in trials),
+    )
+    return PlannedSweep(record, planner.data)
+
+
+def check_cost(shards: list[Shard], limit: float | None) -> None:
+    if limit and (cost := sum(shard.cost_usd for shard in shards)) > limit:
+        raise CostLimitError(
+            f"The sweep would cost about {usd(cost)}, for {sum(len(shard.trials) for shard in shards):,} trials in "
+            f"{duration(wall_seconds(shards))}, and max_cost_usd is {limit:g}. Raise the limit, skip trials, take "
+            'fewer shards, or try strategy="spot".'
+        )
+
+
+class _TrialPlanner:
+    def __init__(self, request: SweepRequest, shape: ModelShape, model: ModelFiles, shards: int) -> None:
+        self._kind, self._shape, self._model = request.kind, shape, model
+        self._jobs = JobPlanner(shape, model)
+        self._shared: dict[Hashable, dict[str, Any]] = {}
+        self._gpus_each = max(1, len(local_gpu_ids()) // shards) if shards > 1 and local_gpu_ids() else None
+        self.cpu_threads = _threads_each(shards)
+        self.data: dict[str, TokenisedData] = {}
+        self.errors: list[TuningError] = []
+
+    def plan(self, number: int, candidate: Candidate) -> Trial:
+        settings = candidate.settings
+        passed = {name: settings[name] for name in _PASSED_THROUGH if name in settings}
+        rest = {name: value for name, value in settings.items() if name not in passed}
+        if (key := settings_key(rest)) not in self._shared:
+            try:
+                self._shared[key] = self._fields(rest)
+            except (InvalidRequestError, QuotaError) as error:
+                self.errors.append(error)
+                self._shared[key] = {"reason": str(error)}
+        fields = self._shared[key]
+        if passed and (plan := fields.get("plan")):
+            stated = {name: value for name, value in passed.items() if OVERRIDE + name not in settings}
+            fields = fields | {"plan": _with_parameters(plan, stated)}
+        return Trial(name=candidate.name, number=number, settings=described(settings), **fields)
+
+    def _fields(self, settings: Settings) -> dict[str, Any]:
+        request, shape, data = arguments.tuning_request(settings, self._kind), self._shape, None
+        destination = self._jobs.destination(request)
+        plan: Plan
+        if self._kind == "inference":
+            benchmark = arguments.benchmark(settings)
+            plan = plan_inference(benchmark, request, shape, self._model, destination, self.cpu_threads)
+        else:
+            job = self._tuning_job(request, settings.get("training_data"), destination)
+            shape, data = job.shape, job.data and self._name_of(job.data)
+            # A sweep compares machines, so no other may stand in. The runners-up would be most of what it stores.
+            plan = job.plan.model_copy(update={"fallbacks": (), "alternatives": (), "rejected": ()})
+            plan = _with_parameters(plan, {"fallbacks": "[]"})
+            if job.data:
+                pinned = {"model_revision": job.model.revision or "", "data_fingerprint": job.data.train.fingerprint}
+                plan = _with_parameters(plan, pinned)
+        if plan.pipeline_parameters["backend"] == "local":
+            return {"plan": plan, "data": data}
+        limits = destination.quota if isinstance(destination.quota, Mapping) else {}
+        limit = limits.get(plan.machine.quota_id_for(plan.pipeline_parameters["strategy"]))
+        return {
+            "plan": plan,
+            "data": data,
+            "start_seconds": min(
+                machine_start_seconds(shape), getattr(plan, "overhead_seconds", plan.duration_seconds)
+            ),
+            "most_machines": limit and limit // plan.machine.chips,
+        }
+
+    def _tuning_job(self, request: TuningRequest, training_data: Any, destination: Destination) -> PlannedJob:
+        counted = request.accelerator_count or "device_count" in request.pipeline_parameters
+        if self._gpus_each and destination.backend == "local" and not counted:
+            with contextlib.suppress(InvalidRequestError):  # then it takes all the GPUs, and shards take turns
+                share = request.model_copy(update={"accelerator_count": self._gpus_each})
+                return self._jobs.plan(share, training_data, cpu_threads=self.cpu_threads)
+        return self._jobs.plan(request, training_data, cpu_threads=self.cpu_threads)
+
+    def _name_of(self, data: TokenisedData) -> str:
+        if name := next((name for name, known in self.data.items() if known is data), None):
+            return name
+        parts = [data.chat_format.fingerprint, data.train.fingerprint, data.evaluation and data.evaluation.fingerprint]
+        self.data[name := _digest(parts)[:16]] = data
+        return name
+
+
+def _with_parameters(plan: Plan, changes: Mapping[str, Any]) -> Plan:
+    return plan.model_copy(update={"pipeline_parameters": {**plan.pipeline_parameters, **changes}})
+
+
+def _threads_each(shards: int) -> int | None:
+    if shards == 1:
+        return None
+    share, named = max(1, local_machine().host_vcpus // shards), os.environ.get("OMP_NUM_THREADS", "")
+    return min(share, int(named) or share) if named.isdecimal() else share
+
+
+def _fingerprint(trials: list[Trial], model: ModelFiles) -> str:
+    """Return what a later call with the same model, data and trials also gets, whatever its shards and limits."""
+    weights = [] if model.on_hub or model.in_cloud else sorted(Path(model.reference).glob("*.safetensors"))
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in weights]
+    places = {(trial.parameters["project"], trial.parameters["model_revision"]) for trial in trials if trial.plan}
+    # Data counts by its tokens, wherever the file now lies.
+    points = [
+        (trial.name, trial.data, {name: value for name, value in trial.settings.items() if name not in DATA})
+        for trial in trials
+    ]
+    return _digest([model.reference, stamps, sorted(places), points])
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def _each_warning_once() -> Iterator[None]:
+    seen: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        new = record.getMessage() not in seen
+        seen.add(record.getMessage())
+        return new
+
+    for name in _REPEATING_LOGGERS:
+        logging.getLogger(name).addFilter(is_new)
+    try:
+        yield
+    finally:
+        for name in _REPEATING_LOGGERS:
+            logging.getLogger(name).removeFilter(is_new)

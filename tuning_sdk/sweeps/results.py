@@ -1,0 +1,132 @@
+"""A sweep's results as flat rows, each measurement with its estimate beside it."""
+
+from typing import Any
+
+from tuning_sdk import __version__
+from tuning_sdk.pipeline.records import Measurements, StepMetrics, WorkerStatus
+from tuning_sdk.planning import TuningPlan
+from tuning_sdk.planning.calibration import measured_entry
+from tuning_sdk.planning.registry import Entry
+from tuning_sdk.sweeps.arguments import OVERRIDE, Kind
+from tuning_sdk.sweeps.benchmark import Timing, read_timings
+from tuning_sdk.sweeps.inference_plan import InferencePlan
+from tuning_sdk.sweeps.snapshot import Snapshot, TrialState, each
+
+Row = dict[str, Any]
+
+_MEASURES = ("tokens_per_second", "required_bytes", "duration_seconds", "cost_usd")
+_FIRST = {
+    "tuning": ("loss", "train_loss", "eval_loss", "steps", "peak_bytes", "estimated_peak_bytes"),
+    "inference": ("stage", "prompt_length", "seconds", "estimated_seconds", "fastest_seconds", "slowest_seconds"),
+}
+_RESOLVED = ("method", "lora_rank", "batch_size", "learning_rate", "train_steps", "engine", "dtype")
+_LAST = ("error", "versions", "output_dir")
+_END_SHARE = 10  # the training loss is the mean over the last tenth of the steps, since one step's is mostly noise
+
+
+def result_rows(snapshot: Snapshot, kind: Kind) -> list[Row]:
+    """Return a row for each tuning trial, or for each stage of each inference trial. All have the same keys."""
+    rows = [row for rows in each(_rows, snapshot.trials) for row in rows]
+    if kind == "tuning":
+        evaluated = all("evaluation_data" in state.trial.settings for state in snapshot.trials if state.trial.plan)
+        rows = [row | {"loss": row.get("eval_loss" if evaluated else "train_loss")} for row in rows]
+    measures = (column for name in _MEASURES for column in (name, f"estimated_{name}"))
+    first = ("name", "state", "shard", "machine", *_FIRST[kind], *measures)
+    columns = [*dict.fromkeys([*first, *(name for row in rows for name in row if name not in _LAST)]), *_LAST]
+    return [{name: row.get(name) for name in columns} for row in rows]
+
+
+def _rows(state: TrialState) -> list[Row]:
+    trial, plan, seen = state.trial, state.trial.plan, state.seen
+    row: Row = {"name": trial.name, "state": state.state, "error": trial.reason}
+    settings = {name.removeprefix(OVERRIDE): value for name, value in trial.settings.items()}
+    if plan is None:
+        return [settings | row]
+    status = (seen and seen.status) or WorkerStatus(state="running")
+    row |= {
+        "shard": state.shard.number if state.shard else None if state.record else trial.shard,
+        "machine": plan.machine.label,
+        "accelerator_type": plan.machine.accelerator_type or None,
+        "required_bytes": status.measured.required_bytes,
+        "duration_seconds": state.seconds,
+        "estimated_duration_seconds": trial.duration_seconds,
+        "cost_usd": state.seconds and state.seconds * plan.usd_per_hour / 3600,
+        "estimated_cost_usd": trial.cost_usd,
+        "error": str(seen.error) if seen and seen.error else None,
+        "versions": status.measured.versions | {"tuning_sdk": __version__} if status.measured.versions else None,
+        "output_dir": state.folder.root.uri if state.folder else None,
+    }
+    if isinstance(plan, InferencePlan):
+        row |= {**plan.benchmark.model_dump(mode="json"), "estimated_required_bytes": plan.required_bytes}
+        measured = read_timings(state.folder) if state.folder else ()
+        by_stage = {(timing.stage, timing.prompt_length): timing for timing in measured}
+        return [settings | row | _stage(one, by_stage.get((one.stage, one.prompt_length))) for one in plan.timings]
+    resolved = {name: trial.parameters[name] for name in _RESOLVED}
+    steps = state.folder.read_metrics() if state.folder and status.step else []
+    return [settings | resolved | row | _tuning(plan, status, steps)]
+
+
+def _tuning(plan: TuningPlan, status: WorkerStatus, steps: list[StepMetrics]) -> Row:
+    last = steps[-max(1, len(steps) // _END_SHARE) :]
+    return {
+        "train_loss": sum(step.loss for step in last) / len(last) if last else None,
+        "eval_loss": status.eval_loss,
+        "steps": status.step,
+        "tokens_per_second": status.measured.tokens_per_second,
+        "estimated_tokens_per_second": plan.tokens_per_second,
+        "peak_bytes": status.measured.peak_bytes,
+        "estimated_peak_bytes": plan.memory.peak_bytes,
+        "estimated_required_bytes": plan.memory.required_bytes,
+    }
+
+
+def _stage(estimate: Timing, measured: Timing | None) -> Row:
+    row = {
+        "stage": estimate.stage,
+        "prompt_length": estimate.prompt_length,
+        "estimated_seconds": estimate.median_seconds,
+        "estimated_tokens_per_second": estimate.tokens_per_second,
+    }
+    if measured is None:
+        return row
+    return row | {
+        "seconds": measured.median_seconds,
+        "fastest_seconds": min(measured.seconds),
+        "slowest_seconds": max(measured.seconds),
+        "tokens_per_second": measured.tokens_per_second,
+    }
+
+
+def ranking(rows: list[Row]) -> list[Row]:
+    """Return the rows of the trials that have made a model, best first."""
+    made = (row for row in rows if row["state"] in ("succeeded", "stopped") and row.get("loss") is not None)
+    return sorted(made, key=lambda row: row["loss"])
+
+
+def registry_entries(snapshot: Snapshot) -> list[Entry]:
+    """Return an entry for each tuning trial that has made a model."""
+    return [
+        measured_entry(
+            state.trial.plan,
+            status.measured,
+            overhead_seconds=_overhead_seconds(state, status.measured),
+            date=state.record.created_at.date(),
+        )
+        for state in snapshot.trials
+        if isinstance(state.trial.plan, TuningPlan) and state.record and state.seen and state.seen.state.has_model
+        if (status := state.seen.status) and status.measured.tokens_per_second
+    ]
+
+
+def _overhead_seconds(state: TrialState, measured: Measurements) -> float | None:
+    """Return the time that the trial would have spent outside its steps as a local job of its own."""
+    shard, folder = state.shard, state.folder
+    if not (shard and folder and shard.progress.started_at and measured.startup_seconds):
+        return None
+    if shard.record.parameters.backend != "local":
+        return None
+    seconds = measured.startup_seconds
+    if "evaluation_data" not in state.trial.settings:  # a plan counts evaluations among the steps
+        in_steps = sum(step.seconds for step in folder.read_metrics())
+        seconds = max(seconds, shard.progress.seconds.get(folder.root.name, 0) - in_steps)
+    return seconds + shard.progress.started_at - shard.record.created_at.timestamp()

@@ -1,0 +1,118 @@
+"""Where each shard and each trial of a sweep stands, as of one moment."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+from tuning_sdk.jobs.state import Observation, observe, observe_shard
+from tuning_sdk.pipeline.folder import JobFolder
+from tuning_sdk.pipeline.records import JobRecord, JobState
+from tuning_sdk.sweeps.folder import SweepFolder
+from tuning_sdk.sweeps.records import Trial
+from tuning_sdk.sweeps.shard_files import ShardFolder, ShardProgress
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def each(action: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Apply `action` to several items at once, since in a bucket every file costs a round trip."""
+    with ThreadPoolExecutor(8) as pool:
+        return list(pool.map(action, items))
+
+
+@dataclass(frozen=True)
+class ShardState:
+    number: int
+    folder: ShardFolder
+    record: JobRecord
+    seen: Observation
+    progress: ShardProgress
+
+
+@dataclass(frozen=True)
+class TrialState:
+    """A trial that has not been handed to a shard has no record, and has not been seen."""
+
+    trial: Trial
+    folder: JobFolder | None = None
+    record: JobRecord | None = None
+    seen: Observation | None = None
+    shard: ShardState | None = None  # none for a trial that was resumed by itself
+    seconds: float | None = None  # in all its shards
+
+    @property
+    def state(self) -> str:
+        return self.seen.state.value if self.seen else "planned" if self.trial.plan else "skipped"
+
+    @property
+    def is_taken(self) -> bool:
+        """Whether something that is alive is running the trial, or has had it in this run."""
+        return any(seen and not seen.state.ended for seen in (self.seen, self.shard and self.shard.seen))
+
+    @property
+    def is_unfinished(self) -> bool:
+        return bool(self.trial.plan) and self.state != JobState.SUCCEEDED and not self.is_taken
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    shards: list[ShardState]
+    trials: list[TrialState]
+
+    @property
+    def runs(self) -> list[tuple[JobFolder, JobRecord, Observation]]:
+        """All that has run the template: the shards, and the trials that were resumed by themselves."""
+        alone = [state for state in self.trials if state.record and not state.record.parameters.shard_uri]
+        states: list[ShardState | TrialState] = [*self.shards, *alone]
+        return [(run.folder, run.record, run.seen) for run in states if run.folder and run.record and run.seen]
+
+
+def take_snapshot(folder: SweepFolder | None, trials: Iterable[Trial]) -> Snapshot:
+    if folder is None:
+        return Snapshot([], [TrialState(trial) for trial in trials])
+    shards = {shard.folder.root.uri: shard for shard in each(_shard_state, sorted(folder.shards().items())) if shard}
+
+    def shard_at(uri: str) -> Observation:
+        return shards[uri].seen if uri in shards else observe_shard(uri)
+
+    def trial_state(trial: Trial) -> TrialState:
+        if not trial.plan or not (record := _read(job := folder.trial(trial))):
+            return TrialState(trial)
+        times = [seconds for shard in shards.values() if (seconds := shard.progress.seconds.get(job.root.name))]
+        seen = observe(job, record, shard_at)
+        return TrialState(trial, job, record, seen, shards.get(record.parameters.shard_uri), sum(times) or None)
+
+    return Snapshot(list(shards.values()), each(trial_state, trials))
+
+
+def _shard_state(numbered: tuple[int, ShardFolder]) -> ShardState | None:
+    number, folder = numbered
+    try:
+        record = folder.read_record()
+    except FileNotFoundError:
+        return None
+    return ShardState(number, folder, record, observe(folder, record), folder.read_progress())
+
+
+def _read(folder: JobFolder) -> JobRecord | None:
+    try:
+        return folder.read_record()
+    except FileNotFoundError:
+        return None
+
+
+def spent_usd(folder: JobFolder, record: JobRecord) -> float:
+    """Return what the machines that were rented for this folder's own runs have cost, at catalog prices."""
+    if record.parameters.backend == "local":
+        return 0.0
+    from tuning_sdk.backends.vertex.ledger import Ledger
+
+    return Ledger.read(folder).cost_usd
+
+
+def total_spent_usd(snapshot: Snapshot) -> float:
+    resumed = [(state.folder, state.record) for state in snapshot.trials if state.record and state.record.run > 1]
+    runs = [*((shard.folder, shard.record) for shard in snapshot.shards), *resumed]
+    return sum(spent_usd(folder, record) for folder, record in runs if folder)

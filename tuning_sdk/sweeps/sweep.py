@@ -1,0 +1,254 @@
+"""The handle on one sweep."""
+
+import dataclasses
+import json
+import logging
+import os
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
+
+from tuning_sdk.errors import (
+    InvalidRequestError,
+    JobFailedError,
+    NoMachineFitsError,
+    NotFoundError,
+    StorageError,
+    WaitTimeoutError,
+    did_you_mean,
+)
+from tuning_sdk.jobs import TuningJob
+from tuning_sdk.model_files import ModelFiles
+from tuning_sdk.planning.calibration import save_entries
+from tuning_sdk.sweeps.arguments import Kind
+from tuning_sdk.sweeps.folder import SweepFolder
+from tuning_sdk.sweeps.grid import SweepRequest
+from tuning_sdk.sweeps.launch import Launch
+from tuning_sdk.sweeps.planner import PlannedSweep
+from tuning_sdk.sweeps.records import Trial
+from tuning_sdk.sweeps.results import Row, ranking, registry_entries, result_rows
+from tuning_sdk.sweeps.shards import Shard, wall_seconds
+from tuning_sdk.sweeps.snapshot import Snapshot, each, take_snapshot, total_spent_usd
+from tuning_sdk.units import duration, usd
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+logger = logging.getLogger(__name__)
+ModelT = TypeVar("ModelT")
+_LONGEST_POLL_SECONDS = {"local": 0.25, "vertex": 15.0}
+_NUMERIC_ENDINGS = ("loss", "_second", "seconds", "_bytes", "_usd")
+
+
+class Sweep(Generic[ModelT]):
+    """Planned trials. Nothing starts until `run()`, and what has started goes on without this process.
+
+    A sweep is known by its model, its data and its trials, so the same call in a later process is the same sweep.
+    """
+
+    def __init__(
+        self, planned: PlannedSweep, open_model: Callable[[ModelFiles], ModelT], folder: SweepFolder | None = None
+    ) -> None:
+        self.record, self._data, self._open_model, self._folder = planned.record, planned.data, open_model, folder
+
+    def __str__(self) -> str:
+        shards, skipped = self.shards, sum(not trial.plan for trial in self.trials)
+        machines = ", ".join(dict.fromkeys(shard.machine.label for shard in shards)) or "no machine"
+        cannot = f", and {skipped:,} that can't run" if skipped else ""
+        return (
+            f"Trials: {len(self.trials) - skipped:,}{cannot}\nShards: {len(shards):,}, on {machines}\n"
+            f"Time: {duration(self.duration_seconds)}\nCost: {usd(self.cost_usd)}"
+        )
+
+    def __repr__(self) -> str:
+        return f"<Sweep {'; '.join(str(self).splitlines())}>"
+
+    def _repr_html_(self) -> str:
+        from tuning_sdk.reports import html, sweep
+
+        return html.render(sweep.sweep_report(self))
+
+    @property
+    def kind(self) -> Kind:
+        return self.record.kind
+
+    @property
+    def trials(self) -> list[Trial]:
+        """Every trial, those that can't run included."""
+        return list(self.record.trials)
+
+    @property
+    def shards(self) -> list[Shard]:
+        """The shards of a first run. A later run spreads what is unfinished over new ones."""
+        members: dict[int, list[Trial]] = {}
+        for trial in self.record.trials:
+            if trial.shard is not None:
+                members.setdefault(trial.shard, []).append(trial)
+        return [Shard(number, tuple(trials)) for number, trials in sorted(members.items())]
+
+    @property
+    def cost_usd(self) -> float:
+        """The estimate for the whole sweep, with each shard's start-up counted once."""
+        return sum((shard.cost_usd for shard in self.shards), 0.0)
+
+    @property
+    def duration_seconds(self) -> float:
+        """The estimated time until the last shard ends, without any wait for machines."""
+        return wall_seconds(self.shards)
+
+    @property
+    def folder(self) -> SweepFolder | None:
+        """`None` until the sweep has been run, by this process or an earlier one."""
+        self._folder = self._folder or SweepFolder.earlier(self.record)
+        return self._folder
+
+    @property
+    def id(self) -> str | None:
+        return self.folder.root.name if self.folder else None
+
+    @property
+    def output_dir(self) -> str | None:
+        """The dated folder that has results.jsonl, and a job folder for each trial."""
+        return self.folder.root.uri if self.folder else None
+
+    @property
+    def spent_usd(self) -> float:
+        """What the sweep's machines have cost so far at catalog prices, start-up included."""
+        return total_spent_usd(self.observe())
+
+    def observe(self) -> Snapshot:
+        """Return where each shard and trial stands. A trial that has run has the plan that it ran by."""
+        stored = self.folder.read_record().trials if self.folder else self.record.trials
+        return take_snapshot(self.folder, stored)
+
+    def run(self, *, max_cost_usd: float | None = None) -> Self:
+        """Start each trial that has not succeeded and is not running, and return without waiting.
+
+        Args:
+            max_cost_usd: A new limit on the cost of all the sweep's runs together.
+        """
+        if not self.shards:
+            reasons = "".join(f"\n{trial.name}: {trial.reason}" for trial in self.trials[:5])
+            raise NoMachineFitsError(f"No trial of the sweep can run.{reasons}")
+        limit = SweepRequest(max_cost_usd=max_cost_usd).max_cost_usd or self.record.max_cost_usd
+        record, snapshot = self.record.model_copy(update={"max_cost_usd": limit}), self._as_now_planned()
+        launch = Launch(record, snapshot, max(self.folder.shards(), default=-1) + 1 if self.folder else 0, str(self))
+        self.record = record
+        if not launch.shards:
+            return self
+        created_at = self.folder.read_record().created_at if self.folder else datetime.now(UTC)
+        folder = self.folder or SweepFolder.new(record)
+        trials = tuple(state.trial for state in snapshot.trials)
+        folder.write_record(record.model_copy(update={"created_at": created_at, "trials": trials}))
+        self._folder = folder
+        logger.info("Starting %d shards of %s.\n%s", len(launch.shards), self.id, self)
+        try:
+            launch.start(folder, self._data)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(f"Some shards may have started. To stop them, run: tuning-sdk sweep {self.id} --cancel")
+            raise
+        return self
+
+    def _as_now_planned(self) -> Snapshot:
+        """Observe the sweep, with today's plans for the trials that have yet to run: those are what the user saw."""
+        seen = self.observe()
+        states = [
+            state if state.is_taken or state.state == "succeeded" else dataclasses.replace(state, trial=trial)
+            for state, trial in zip(seen.trials, self.record.trials, strict=True)
+        ]
+        return Snapshot(seen.shards, states)
+
+    def wait(self, timeout: float | None = None, *, progress: bool = True) -> Self:
+        """Wait until nothing of the sweep is running, however its trials end. Interrupting this doesn't stop it."""
+        self._rows(timeout, progress)
+        return self
+
+    def results(self, *, wait: bool = True, timeout: float | None = None, progress: bool = True) -> "pd.DataFrame":
+        """Return a row for each trial; for inference, one for each stage. They are also saved as results.jsonl."""
+        import pandas as pd
+
+        frame = pd.DataFrame(self._rows(timeout, progress) if wait else self.rows())
+        unmeasured = [name for name in frame if frame[name].isna().all() and str(name).endswith(_NUMERIC_ENDINGS)]
+        return frame.astype({**dict.fromkeys(unmeasured, float), "shard": "Int64"})
+
+    def rows(self, snapshot: Snapshot | None = None) -> list[Row]:
+        """Return the results so far as plain values, and bring results.jsonl up to date."""
+        rows = result_rows(snapshot or self.observe(), self.kind)
+        if self.folder:
+            try:
+                self.folder.results.write_bytes("".join(f"{json.dumps(row)}\n" for row in rows).encode())
+            except StorageError as error:  # whoever may only read the folder still gets the results
+                logger.warning("%s", error)
+        return rows
+
+    def _rows(self, timeout: float | None, progress: bool) -> list[Row]:
+        from tqdm.auto import tqdm
+
+        started, snapshot = time.monotonic(), self.observe()
+        if not (live := self._live_runs(snapshot)):
+            return self.rows(snapshot)
+        shards = [shard.folder for shard in snapshot.shards if not shard.seen.state.ended]
+        total = sum(len(shard.read_assignment().trials) for shard in shards)
+        with tqdm(total=total, desc="Sweeping", unit="trial", smoothing=0, disable=not progress) as bar:
+            while live:
+                waited = time.monotonic() - started
+                if timeout is not None and waited >= timeout:
+                    raise WaitTimeoutError(f"Sweep {self.id} is still running after {timeout:g} s. It goes on.")
+                pause = min(
+                    0.1 + waited / 20, max(_LONGEST_POLL_SECONDS[job.record.parameters.backend] for job in live)
+                )
+                time.sleep(pause if timeout is None else min(pause, timeout - waited))
+                live = [job for job in live if not job.state.ended]
+                if ended := sum(shard.read_progress().ended_trials for shard in shards) - bar.n:
+                    bar.update(ended)
+        return self.rows()
+
+    def cancel(self) -> None:
+        """Stop every shard. The trials that are running save a checkpoint first, so the next run loses little."""
+        live = self._live_runs(self.observe())
+        for job in live:  # first mark them all, so that none goes on if cancelling another fails
+            job.folder.write_record(job.record.model_copy(update={"cancelled": True}))
+        each(TuningJob.cancel, live)
+
+    def job(self, name: str) -> TuningJob[ModelT]:
+        """Return the job of a tuning trial, for its metrics or its model."""
+        self._require_tuning("jobs")
+        if (trial := next((trial for trial in self.record.trials if trial.name == name), None)) is None:
+            raise NotFoundError(f'The sweep has no trial "{name}".{did_you_mean(name, (t.name for t in self.trials))}')
+        if not (trial.plan and self.folder and (folder := self.folder.trial(trial)).record.is_file()):
+            raise NotFoundError(f'Trial "{name}" has no job. {trial.reason or "Call run() first."}')
+        return TuningJob(folder, self._open_model)
+
+    def best(self, timeout: float | None = None, *, progress: bool = True) -> ModelT:
+        """Wait for the sweep, and return the model of the trial with the lowest `loss`."""
+        self._require_tuning("tuned models")
+        rows = self._rows(timeout, progress)
+        if not (ranked := ranking(rows)):
+            cause = next((f" {row['name']}: {row['error']}" for row in rows if row["error"]), "")
+            raise JobFailedError(f"No trial has made a model.{cause if self.folder else ' Call run() first.'}")
+        return self.job(ranked[0]["name"]).get_tuned_model()
+
+    def save_measurements(self, registry_file: str | os.PathLike[str] | None = None) -> Path:
+        """Add the speeds measured so far to a registry file, by default the one that every plan reads."""
+        self._require_tuning("training speeds")
+        if not (entries := registry_entries(self.observe())):
+            raise InvalidRequestError("No trial has finished, so there is no speed to save. Call run().wait() first.")
+        return save_entries(entries, registry_file)
+
+    def delete(self) -> None:
+        """Remove the sweep's folder, with its results and its models. The next `run()` starts afresh."""
+        if self._live_runs(self.observe()):
+            raise InvalidRequestError(f"Sweep {self.id} is running. Cancel it first.")
+        for place in self.folder.places if self.folder else ():
+            place.delete()
+        self._folder = None
+
+    def _live_runs(self, snapshot: Snapshot) -> list[TuningJob[ModelT]]:
+        alive = ((folder, record) for folder, record, seen in snapshot.runs if not seen.state.ended)
+        return [TuningJob(folder, self._open_model, record) for folder, record in alive]
+
+    def _require_tuning(self, what: str) -> None:
+        if self.kind != "tuning":
+            raise InvalidRequestError(f"An inference sweep has no {what}. Compare its trials in results().")
