@@ -63,7 +63,7 @@ class TrainingLoop:
     def __init__(self, parameters: PipelineParameters, scratch: Path) -> None:
         self._parameters = parameters
         self._scratch = scratch
-        self._folder = JobFolder(parameters.output_dir)
+        self._folder = JobFolder(parameters.output_dir, parameters.data_uri)
         self._examples = Examples.load(self._folder.train_data.fetch(scratch / "train"))
         if self._examples.fingerprint != parameters.data_fingerprint:
             raise DatasetError(f"{self._folder.train_data} is not the data that was submitted. Start a new job.")

@@ -95,19 +95,21 @@ def run(parameters: PipelineParameters) -> int:
         raise InvalidRequestError(
             f"device_count is {parameters.device_count}, which {node.count} machines can't share."
         )
+    attempt = 0
     while True:
         layout = Layout.current(parameters)
         try:
-            return _run_once(parameters, node)
+            return _run_once(parameters, node, attempt)
         except (RankError, TuningError) as error:
             if node.count > 1 and not (isinstance(error, RankError) and error.record.traceback == ""):
                 time.sleep(_CAUSE_WAIT_SECONDS)  # a lost connection looks like this, so let its cause be written
             if Layout.current(parameters) == layout:
                 raise
             logger.warning("Starting the ranks again from the last checkpoint, with less in memory.")
+            attempt += 1
 
 
-def _run_once(parameters: PipelineParameters, node: Node) -> int:
+def _run_once(parameters: PipelineParameters, node: Node, attempt: int) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
@@ -116,7 +118,9 @@ def _run_once(parameters: PipelineParameters, node: Node) -> int:
     if node.count == 1:
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     else:
-        meeting = [f"--rdzv-endpoint={node.first_address}", f"--rdzv-conf=timeout={PATIENCE_SECONDS}"]
+        # Each attempt has its own port: a quick machine would otherwise meet the last attempt's store and hang.
+        host, _, port = node.first_address.rpartition(":")
+        meeting = [f"--rdzv-endpoint={host}:{int(port) + attempt}", f"--rdzv-conf=timeout={PATIENCE_SECONDS}"]
     with tempfile.TemporaryDirectory(prefix="tuning-sdk-") as scratch:
         error_file = Path(scratch) / "error.json"
         os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // processes, 1)))

@@ -5,11 +5,13 @@ import logging
 import math
 import platform
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from tuning_sdk.architectures.families import family_of
 from tuning_sdk.datasets.examples import TokenSequence
 from tuning_sdk.datasets.packing import MicroBatch, input_length, label_count
 from tuning_sdk.errors import OutOfMemoryError
@@ -21,7 +23,7 @@ from tuning_sdk.training.adapter import attach_adapter
 from tuning_sdk.training.engine import StepResult
 from tuning_sdk.training.layout import Layout
 from tuning_sdk.training.model import empty_model, model_files
-from tuning_sdk.training.torch import matmuls, passes
+from tuning_sdk.training.torch import flex_attention, matmuls, passes
 from tuning_sdk.training.torch.group import Group
 from tuning_sdk.training.torch.optimizer import Optimizer
 from tuning_sdk.training.torch.placement import is_sharded, place_weights
@@ -59,12 +61,13 @@ class TorchEngine:
     def _load(self) -> None:
         parameters, group = self._parameters, self._group
         files = model_files(parameters)
-        model = empty_model(files.config, getattr(torch, parameters.dtype))
+        dtype = getattr(torch, parameters.dtype)
+        model = empty_model(files.config, dtype)
         stored = StoredWeights(files, model) if self.is_leader else {}
         self.agree(0)
         if parameters.method != "full":
             attach_adapter(model, parameters)
-        self._pass = passes.create_pass(model, _kernels(group.device), group.device)
+        self._pass = passes.create_pass(model, _kernels(model, group.device, dtype), group.device)
         self._adapters = [module for name, module in model.named_modules() if name.endswith(".lora_A")]
         self._optimizer = Optimizer(place_weights(model, self._pass, stored, parameters, group), parameters, group)
         linears = [module for module in model.modules() if hasattr(module, "lora_A")]
@@ -208,10 +211,13 @@ class TorchEngine:
         self._group.leave()
 
 
-def _kernels(device: torch.device) -> passes.Kernels:
+def _kernels(model: Any, device: torch.device, dtype: torch.dtype) -> passes.Kernels:
     if device.type == "cpu":
         return passes.CPU_KERNELS
-    return passes.GPU_KERNELS if torch.cuda.get_device_capability(device) >= (8, 0) else passes.OLD_GPU_KERNELS
+    wanted = family_of(model.config.model_type).fast_path and torch.cuda.get_device_capability(device) >= (8, 0)
+    if wanted and flex_attention.works_for(model.get_decoder(), device, dtype):
+        return passes.GPU_KERNELS
+    return passes.OLD_GPU_KERNELS
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -30,7 +30,7 @@ class Group:
         device = _device(parameters, int(os.environ["LOCAL_RANK"]) if ranks.is_rank() else 0)
         if not ranks.is_rank():
             return cls(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(minutes=30))
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         # Long waits for the leader happen in this group, on the CPU, where NCCL's watchdog doesn't see them.
         control = dist.new_group(backend="gloo", timeout=timedelta(seconds=ranks.PATIENCE_SECONDS))
         return cls(device, dist.get_rank(), dist.get_world_size(), control)

@@ -87,8 +87,7 @@ class Hooks:
             value,
             scale=module.scaling,
             window=_window(module, config),
-            # Gemma 3 has this setting too, and its stock attention ignores it.
-            cap=module.attn_logit_softcapping if config.model_type == "gemma2" else None,
+            cap=soft_cap(config),
         )
         del query, key, value
         (output,) = project_out(mixed.flatten(1))
@@ -99,6 +98,11 @@ class Hooks:
             return feed_forward(hidden_states)
         hidden = hidden_states.squeeze(0)
         return _spread(feed_forward(hidden.index_select(0, rows)[None]).squeeze(0), rows, hidden)[None]
+
+
+def soft_cap(config: Any) -> float | None:
+    # Gemma 3 has this setting too, and its stock attention ignores it.
+    return config.attn_logit_softcapping if config.model_type == "gemma2" else None
 
 
 def _window(attention: Any, config: Any) -> int | None:
