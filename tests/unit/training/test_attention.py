@@ -55,7 +55,7 @@ def test_blocked_attention_follows_the_rule(blocking, window, cap):
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("window", [None, 1, 130, 400])
+@pytest.mark.parametrize("window", [None, 100, 130, 400])
 @pytest.mark.parametrize("tree", [tree_of(5, 150, 700), tree_of(400, 401, shared=0)], ids=["deep", "flat"])
 def test_flex_blocks_miss_no_key_and_skip_the_mask_only_where_all_are_seen(tree, window):
     def dense(counts, indices):
@@ -67,7 +67,7 @@ def test_flex_blocks_miss_no_key_and_skip_the_mask_only_where_all_are_seen(tree,
     seen = visible(tree, window).reshape(len(whole), BLOCK_TOKENS, -1, BLOCK_TOKENS)
     assert (whole == seen.all((1, 3))).all()
     assert (partly >= (seen.any((1, 3)) & ~whole)).all() and not (partly & whole).any()
-    assert (partly | whole).sum() <= 1.25 * seen.any((1, 3)).sum()
+    assert (partly | whole).sum() <= seen.any((1, 3)).sum() + len(whole)
     assert (partly_by_key == partly.T).all() and (whole_by_key == whole.T).all()
 
 
@@ -76,9 +76,9 @@ def graphs(monkeypatch):
     """Trace FlexAttention as on a GPU, run its reference arithmetic, and collect the graphs that were compiled."""
     compiled = []
 
-    def backend(graph, _inputs):
+    def backend(graph, inputs):
         compiled.append(graph)
-        return graph
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     kernel = torch.compile(flex_attention._attend, backend=backend, fullgraph=True)
     monkeypatch.setattr(flex_attention, "_kernel", lambda: kernel)

@@ -5,6 +5,8 @@ import os
 import resource
 import signal
 import socket
+import subprocess
+import sys
 import time
 
 import psutil
@@ -203,3 +205,12 @@ def test_a_gpu_job_never_falls_back_to_the_cpu(tmp_path, tiny_model, monkeypatch
     monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     with pytest.raises(Exception, match="The job needs GPU 0"):
         run(jobs.parameters_for(tmp_path, tiny_model(), accelerator_type="GPU"))
+
+
+@pytest.mark.slow
+def test_the_gpu_check_runs_without_kfp_or_googles_packages(request, tmp_path):
+    blocked = "import sys; sys.modules.update(dict.fromkeys(['kfp', 'google.cloud', 'google.auth']))"
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--cpu"]
+    output = subprocess.check_output(command, cwd=request.config.rootpath, env=with_hook(tmp_path, blocked), text=True)
+    assert output.count("\nok ") == 15
+    assert "transformers + peft (" in output
