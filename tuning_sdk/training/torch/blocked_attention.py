@@ -58,7 +58,7 @@ class BlockedAttention:
         size, queries = self._blocking.tokens, self._queries
         drops = -np.diff(self._tree.positions[queries])
         cuts = [0]
-        for cut in np.flatnonzero(drops >= size // 2) + 1:
+        for cut in (np.flatnonzero(drops >= size // 2) + 1).tolist():
             if min(cut - cuts[-1], len(queries) - cut) >= size // 4:
                 cuts.append(cut)
         stretches = (queries[start:stop] for start, stop in pairwise([*cuts, len(queries)]))

@@ -46,7 +46,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: TreeMask, scale: fl
         return cap * torch.tanh(score / cap)
 
     lengths = (query.shape[2], key.shape[2])
-    block_mask = BlockMask(lengths, *mask.blocks, (BLOCK_TOKENS, BLOCK_TOKENS), visible)  # type: ignore[call-arg]
+    block_mask = BlockMask(lengths, *mask.blocks, (BLOCK_TOKENS, BLOCK_TOKENS), visible)  # type: ignore[call-arg, arg-type]
     return flex_attention(query, key, value, capped if cap else None, block_mask, scale, enable_gqa=True)
 
 
