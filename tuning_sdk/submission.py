@@ -22,6 +22,7 @@ from tuning_sdk.pipeline.records import DataSource, ErrorRecord, JobRecord
 from tuning_sdk.planning import TuningPlan, plan_job
 from tuning_sdk.planning.selection import Quota
 from tuning_sdk.request import BackendName, TuningRequest
+from tuning_sdk.storage import Location
 
 if TYPE_CHECKING:
     from tuning_sdk.datasets import ChatFormat
@@ -39,7 +40,7 @@ class TokenisedData:
         return max(examples.longest for examples in (self.train, self.evaluation) if examples is not None)
 
     def save(self, folder: JobFolder) -> None:
-        parts = [
+        parts: list[tuple[Location, ChatFormat | Examples | None]] = [
             (folder.chat_format, self.chat_format),
             (folder.train_data, self.train),
             (folder.evaluation_data, self.evaluation),
@@ -56,7 +57,6 @@ class PlannedJob:
 
     plan: TuningPlan
     model: ModelFiles
-    shape: ModelShape
     data: TokenisedData | None
 
 
@@ -77,18 +77,16 @@ class JobPlanner:
         self._own = model if isinstance(model, ModelFiles) else ModelFiles(model), shape
         self._other_model = cache(_opened)
         self._region = cache(_region_and_quota)
+        self._destinations: dict[Hashable, Destination] = {}
         self._tokenised: dict[Hashable, list[tuple[float, TokenisedData]]] = {}
 
     def plan(self, request: TuningRequest, training_data: Any = None, *, cpu_threads: int | None = None) -> PlannedJob:
-        request = apply_overrides(request)
-        overrides, (files, shape) = dict(request.pipeline_parameters), self._own
-        reference, revision = overrides.pop("large_model_reference", ""), overrides.pop("model_revision", "")
-        if reference not in ("", files.reference) or revision:
-            files, shape = self._other_model(reference or files.reference, revision)
-        data = None if training_data is None else self._data(request, shape, files, training_data)
+        request, files, shape, data = self.inputs(request, training_data)
         destination = self.destination(request)
         plan = plan_job(
-            request.model_copy(update={"pipeline_parameters": overrides | destination.cloud_parameters}),
+            request.model_copy(
+                update={"pipeline_parameters": request.pipeline_parameters | destination.cloud_parameters}
+            ),
             shape,
             model_reference=files.reference,
             backend=destination.backend,
@@ -98,9 +96,28 @@ class JobPlanner:
             quota=destination.quota,
             cpu_threads=cpu_threads,
         )
-        return PlannedJob(plan, files, shape, data)
+        return PlannedJob(plan, files, data)
+
+    def inputs(
+        self, request: TuningRequest, training_data: Any
+    ) -> tuple[TuningRequest, ModelFiles, ModelShape, TokenisedData | None]:
+        """Return the request with its overrides in force, the model that it then names, and the tokens."""
+        request = apply_overrides(request)
+        overrides, (files, shape) = dict(request.pipeline_parameters), self._own
+        reference, revision = overrides.pop("large_model_reference", ""), overrides.pop("model_revision", "")
+        if reference not in ("", files.reference) or revision:
+            files, shape = self._other_model(reference or files.reference, revision)
+        data = None if training_data is None else self._data(request, shape, files, training_data)
+        return request.model_copy(update={"pipeline_parameters": overrides}), files, shape, data
 
     def destination(self, request: TuningRequest) -> Destination:
+        named = (request.accelerator_type, request.accelerator, request.accelerator_count, request.machine_type)
+        key = (*named, request.backend, request.tuning_job_location, repr(request.pipeline_parameters))
+        if key not in self._destinations:
+            self._destinations[key] = self._destination(request)
+        return self._destinations[key]
+
+    def _destination(self, request: TuningRequest) -> Destination:
         overrides = request.pipeline_parameters
         cloud = dataclasses.replace(
             settings.current(), **{name: overrides[name] for name in CLOUD_PARAMETERS if overrides.get(name)}

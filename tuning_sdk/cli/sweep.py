@@ -44,7 +44,8 @@ def command(
     """
     if cancel and dry_run:
         raise click.UsageError("Give --cancel or --dry-run, not both.")
-    sweep = get_sweep(subject) if names_a_sweep(subject) else _planned(subject, max_cost_usd)
+    limit: dict[str, Any] = {"max_cost_usd": max_cost_usd} if cancel or max_cost_usd is not None else {}
+    sweep = get_sweep(subject) if names_a_sweep(subject) else _planned(subject, limit)
     if cancel:
         if not sweep.folder:
             raise InvalidRequestError(
@@ -65,15 +66,14 @@ def command(
         sys.exit(1)
 
 
-def _planned(path: str, max_cost_usd: float | None) -> Sweep[Any]:
+def _planned(path: str, changes: dict[str, Any]) -> Sweep[Any]:
     file = read_sweep_file(path)
     model = (
         TextGenerationModel.from_pretrained(file.model, revision=file.revision)
         if file.revision
         else open_model(file.model)
     )
-    limit: dict[str, Any] = {} if max_cost_usd is None else {"max_cost_usd": max_cost_usd}
-    return model.sweep(**file.arguments | limit)
+    return model.sweep(**file.arguments | changes)
 
 
 def _run(sweep: Sweep[Any], max_cost_usd: float | None, *, ask: bool, wait: bool) -> None:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 class SweepableModel(PretrainedModel):
     def sweep(
         self,
+        /,
         training_data: Any = None,
         *,
         grid: Mapping[str, Any] | None = None,

@@ -9,6 +9,7 @@ from pydantic import BaseModel, create_model
 from tuning_sdk.errors import InvalidRequestError, did_you_mean
 from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.request import TuningEvaluationSpec, TuningOptions, TuningRequest
+from tuning_sdk.settings import Settings as Cloud
 from tuning_sdk.sweeps.benchmark import Benchmark
 from tuning_sdk.validation import Spec
 
@@ -68,10 +69,17 @@ def _checked(name: str, value: Any, kind: Kind) -> Any:
         raise InvalidRequestError(f'Unknown name "{name}".{_hint(name, kind)}')
     if value is None or name in DATA:
         return value
-    return getattr(_checker(owners[name], field)(**{field: value}), field)
+    try:
+        return getattr(_checker(owners[name], field)(**{field: value}), field)
+    except InvalidRequestError as error:
+        if isinstance(value, str) and "," in value:
+            raise InvalidRequestError(f"{error} Write several values in the grid, as [{value:.80}].") from None
+        raise
 
 
 def _hint(name: str, kind: Kind) -> str:
+    if name in Cloud.__dataclass_fields__:
+        return f" Give it to tuning_sdk.init, or as --{name.replace('_', '-')}."
     other: Kind = "inference" if kind == "tuning" else "tuning"
     if OVERRIDE + name in _owners(kind):
         also = f', or a setting of kind="{other}"' if name in _owners(other) else ""

@@ -1,5 +1,6 @@
 """The sweep folder, local or in Cloud Storage: where each part lies, and how an earlier run's folder is found."""
 
+import contextlib
 import json
 import os
 import re
@@ -77,7 +78,7 @@ class SweepFolder:
             raise StorageError(f"{self.record} is damaged: {error}") from error
 
     def write_record(self, record: SweepRecord) -> None:
-        if self._here.uri.startswith(_local_root().uri):
+        with contextlib.suppress(OSError):  # writing there will name the fault
             os.makedirs(_local_root().uri, mode=0o700, exist_ok=True)  # sweep folders hold the user's data
         self.record.write_bytes(record.model_dump_json().encode())
 

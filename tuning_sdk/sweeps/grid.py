@@ -165,11 +165,9 @@ class _MachineSettings:
     def of(self, settings: Settings) -> list[Settings]:
         if not self._entries:
             return []
+        kind, accelerator, machine_type = map(settings.get, ("accelerator_type", "accelerator", "machine_type"))
         try:
-            wanted = Wanted(
-                **{name: settings.get(name) for name in ("accelerator_type", "accelerator", "machine_type")}
-            )
-            allowed = self._allowed(wanted)
+            allowed = self._allowed(Wanted(kind, accelerator, machine_type=machine_type))
         except InvalidRequestError:
             return []  # planning gives the trial its reason
         fitting = [(key, own) for key, machines, own in self._entries if allowed <= machines]

@@ -13,7 +13,7 @@ from typing import Any
 from tuning_sdk.architectures import ModelShape
 from tuning_sdk.errors import CostLimitError, InvalidRequestError, NoMachineFitsError, QuotaError, TuningError
 from tuning_sdk.model_files import ModelFiles
-from tuning_sdk.planning import local_gpu_ids
+from tuning_sdk.planning import TuningPlan, local_gpu_ids
 from tuning_sdk.planning.local import local_machine
 from tuning_sdk.planning.speed import machine_start_seconds
 from tuning_sdk.request import TuningRequest
@@ -28,7 +28,7 @@ from tuning_sdk.units import duration, usd
 
 # These pass through a plan under their own names and change nothing else in it, so their trials can share one.
 _PASSED_THROUGH = (
-    *("learning_rate", "learning_rate_multiplier", "seed", "lora_alpha", "warmup_steps", "weight_decay"),
+    *("learning_rate", "learning_rate_multiplier", "lora_alpha", "warmup_steps", "weight_decay"),
     *("max_grad_norm", "model_display_name"),
 )
 _REPEATING_LOGGERS = ("tuning_sdk.planning.registry", "tuning_sdk.datasets.prepare")
@@ -54,7 +54,7 @@ def plan_sweep(request: SweepRequest, shape: ModelShape, model: ModelFiles, mode
     check_cost(shards, request.max_cost_usd)
     shard_of = {trial.number: shard.number for shard in shards for trial in shard.trials}
     record = SweepRecord(
-        fingerprint=_fingerprint(trials, model),
+        fingerprint=_fingerprint(request.kind, trials, model),
         kind=request.kind,
         model_class=model_class,
         base_model=model.reference,
@@ -91,11 +91,7 @@ class _TrialPlanner:
         passed = {name: settings[name] for name in _PASSED_THROUGH if name in settings}
         rest = {name: value for name, value in settings.items() if name not in passed}
         if (key := settings_key(rest)) not in self._shared:
-            try:
-                self._shared[key] = self._fields(rest)
-            except (InvalidRequestError, QuotaError) as error:
-                self.errors.append(error)
-                self._shared[key] = {"reason": str(error)}
+            self._shared[key] = self._fields(rest)
         fields = self._shared[key]
         if passed and (plan := fields.get("plan")):
             stated = {name: value for name, value in passed.items() if OVERRIDE + name not in settings}
@@ -103,33 +99,29 @@ class _TrialPlanner:
         return Trial(name=candidate.name, number=number, settings=described(settings), **fields)
 
     def _fields(self, settings: Settings) -> dict[str, Any]:
-        request, shape, data = arguments.tuning_request(settings, self._kind), self._shape, None
-        destination = self._jobs.destination(request)
-        plan: Plan
-        if self._kind == "inference":
-            benchmark = arguments.benchmark(settings)
-            plan = plan_inference(benchmark, request, shape, self._model, destination, self.cpu_threads)
-        else:
-            job = self._tuning_job(request, settings.get("training_data"), destination)
-            shape, data = job.shape, job.data and self._name_of(job.data)
-            # A sweep compares machines, so no other may stand in. The runners-up would be most of what it stores.
-            plan = job.plan.model_copy(update={"fallbacks": (), "alternatives": (), "rejected": ()})
-            plan = _with_parameters(plan, {"fallbacks": "[]"})
-            if job.data:
-                pinned = {"model_revision": job.model.revision or "", "data_fingerprint": job.data.train.fingerprint}
-                plan = _with_parameters(plan, pinned)
-        if plan.pipeline_parameters["backend"] == "local":
-            return {"plan": plan, "data": data}
-        limits = destination.quota if isinstance(destination.quota, Mapping) else {}
-        limit = limits.get(plan.machine.quota_id_for(plan.pipeline_parameters["strategy"]))
-        return {
-            "plan": plan,
-            "data": data,
-            "start_seconds": min(
-                machine_start_seconds(shape), getattr(plan, "overhead_seconds", plan.duration_seconds)
-            ),
-            "most_machines": limit and limit // plan.machine.chips,
-        }
+        """Return the fields of a trial. One that can't run still has its data, by which the sweep is known."""
+        fields: dict[str, Any] = {}
+        try:
+            request, source = arguments.tuning_request(settings, self._kind), settings.get("training_data")
+            resolved, model, shape, data = self._jobs.inputs(request, source)
+            fields["data"] = data and self._name_of(data, model)
+            destination = self._jobs.destination(resolved)
+            plan: Plan
+            if self._kind == "inference":
+                benchmark = arguments.benchmark(settings)
+                plan = plan_inference(benchmark, request, shape, model, destination, self.cpu_threads)
+            else:
+                plan = _for_a_sweep(self._tuning_job(request, source, destination))
+        except (InvalidRequestError, QuotaError) as error:
+            self.errors.append(error)
+            return fields | {"reason": str(error)}
+        if destination.backend == "vertex":
+            limits = destination.quota if isinstance(destination.quota, Mapping) else {}
+            limit = limits.get(plan.machine.quota_id_for(plan.pipeline_parameters["strategy"]))
+            outside_steps = plan.overhead_seconds if isinstance(plan, TuningPlan) else plan.duration_seconds
+            fields["start_seconds"] = min(machine_start_seconds(shape), outside_steps)
+            fields["most_machines"] = limit and limit // plan.machine.chips
+        return fields | {"plan": plan}
 
     def _tuning_job(self, request: TuningRequest, training_data: Any, destination: Destination) -> PlannedJob:
         counted = request.accelerator_count or "device_count" in request.pipeline_parameters
@@ -139,12 +131,22 @@ class _TrialPlanner:
                 return self._jobs.plan(share, training_data, cpu_threads=self.cpu_threads)
         return self._jobs.plan(request, training_data, cpu_threads=self.cpu_threads)
 
-    def _name_of(self, data: TokenisedData) -> str:
+    def _name_of(self, data: TokenisedData, model: ModelFiles) -> str:
         if name := next((name for name, known in self.data.items() if known is data), None):
             return name
         parts = [data.chat_format.fingerprint, data.train.fingerprint, data.evaluation and data.evaluation.fingerprint]
-        self.data[name := _digest(parts)[:16]] = data
+        self.data[name := _digest([model.revision, *parts])[:16]] = data
         return name
+
+
+def _for_a_sweep(job: PlannedJob) -> Plan:
+    """A sweep compares machines, so no other may stand in. The runners-up would be most of what it stores."""
+    parameters = {**job.plan.pipeline_parameters, "fallbacks": "[]"}
+    if job.data:
+        parameters |= {"model_revision": job.model.revision or "", "data_fingerprint": job.data.train.fingerprint}
+    return job.plan.model_copy(
+        update={"fallbacks": (), "alternatives": (), "rejected": (), "pipeline_parameters": parameters}
+    )
 
 
 def _with_parameters(plan: Plan, changes: Mapping[str, Any]) -> Plan:
@@ -158,17 +160,16 @@ def _threads_each(shards: int) -> int | None:
     return min(share, int(named) or share) if named.isdecimal() else share
 
 
-def _fingerprint(trials: list[Trial], model: ModelFiles) -> str:
+def _fingerprint(kind: str, trials: list[Trial], model: ModelFiles) -> str:
     """Return what a later call with the same model, data and trials also gets, whatever its shards and limits."""
     weights = [] if model.on_hub or model.in_cloud else sorted(Path(model.reference).glob("*.safetensors"))
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in weights]
-    places = {(trial.parameters["project"], trial.parameters["model_revision"]) for trial in trials if trial.plan}
     # Data counts by its tokens, wherever the file now lies.
     points = [
         (trial.name, trial.data, {name: value for name, value in trial.settings.items() if name not in DATA})
         for trial in trials
     ]
-    return _digest([model.reference, stamps, sorted(places), points])
+    return _digest([kind, model.reference, model.pinned and model.revision, stamps, points])
 
 
 def _digest(value: object) -> str:

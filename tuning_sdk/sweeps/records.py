@@ -3,6 +3,7 @@
 from datetime import datetime
 from typing import Any
 
+from tuning_sdk import __version__
 from tuning_sdk.planning import TuningPlan
 from tuning_sdk.sweeps.arguments import Kind
 from tuning_sdk.sweeps.inference_plan import InferencePlan
@@ -25,6 +26,7 @@ class Trial(Frozen):
     start_seconds: float = 0.0  # the part of the plan's time that a shard spends once for all its trials
     most_machines: int | None = None  # of its kind that the project's quota allows
     data: str | None = None  # the name of its tokenised data
+    sdk_version: str = __version__
 
     def __repr__(self) -> str:
         return f"<Trial {self.name}: {self.reason or f'shard {self.shard}'}>"

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tuning_sdk import __version__
 from tuning_sdk.pipeline.records import Measurements, StepMetrics, WorkerStatus
 from tuning_sdk.planning import TuningPlan
 from tuning_sdk.planning.calibration import measured_entry
@@ -53,7 +52,7 @@ def _rows(state: TrialState) -> list[Row]:
         "cost_usd": state.seconds and state.seconds * plan.usd_per_hour / 3600,
         "estimated_cost_usd": trial.cost_usd,
         "error": str(seen.error) if seen and seen.error else None,
-        "versions": status.measured.versions | {"tuning_sdk": __version__} if status.measured.versions else None,
+        "versions": status.measured.versions | {"tuning_sdk": trial.sdk_version} if status.measured.versions else None,
         "output_dir": state.folder.root.uri if state.folder else None,
     }
     if isinstance(plan, InferencePlan):
