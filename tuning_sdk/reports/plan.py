@@ -61,7 +61,6 @@ def memory_section(plan: TuningPlan) -> Section:
         rows,
         ("Part", "Size", "Share"),
         numeric=("Size", "Share"),
-        notes=[] if plan.advice.fit == "comfortable" else [str(plan.advice)],
         chart=partial(charts.memory_by_part, parts=parts, usable_bytes=usable),
     )
 
