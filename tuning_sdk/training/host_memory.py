@@ -11,7 +11,7 @@ from torch import Tensor
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
-_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
 
 
 @cache
@@ -32,13 +32,8 @@ def keep_freed_memory() -> None:
     """Reuse freed blocks. By default each large tensor comes fresh from the kernel, which zeroes it page by page."""
     if glibc := _glibc():
         glibc.malloc_trim(0)
-        glibc.mallopt(_M_MMAP_THRESHOLD, 2**30)
-        glibc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-
-
-def return_freed_memory() -> None:
-    if glibc := _glibc():
-        glibc.malloc_trim(0)
+        glibc.mallopt(_M_MMAP_MAX, 0)
+        glibc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def discard(tensor: Tensor) -> None:

@@ -156,7 +156,8 @@ class TrainingLoop:
             )
         )
         if self._reporter.is_due:
-            self._report()
+            with self._reporter.outlasting_outages():
+                self._report()
         if self._engine.is_leader and time.monotonic() - self._logged_at >= _LOG_INTERVAL_SECONDS:
             self._logged_at = time.monotonic()
             logger.info("Step %d of %d: loss %.4f.", step, parameters.train_steps, result.loss)

@@ -1,8 +1,11 @@
 """The stock transformers model, for either engine, built without weights."""
 
+import json
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,7 +27,11 @@ def empty_model(config: dict[str, Any], dtype: torch.dtype, attention: str | Non
 
     The model's own dropout is off, since it would make the result depend on how a step is split.
     """
-    built = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(dict(config))
+    # Only from a file does transformers read infinities, and pick the class, as it does for the stock model.
+    with tempfile.TemporaryDirectory(prefix="tuning-sdk-") as folder:
+        Path(folder, "config.json").write_text(json.dumps(config), encoding="utf-8")
+        built = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    built.name_or_path = ""
     text_config = built.get_text_config()
     for name, value in vars(text_config).copy().items():
         if isinstance(value, float) and _NOISE.search(name):

@@ -3,14 +3,13 @@
 import json
 import logging
 import os
-import signal
 import tempfile
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from tuning_sdk.errors import InvalidRequestError, JobFailedError, TuningError
 from tuning_sdk.pipeline.folder import JobFolder
@@ -25,6 +24,8 @@ _PARENT_VARIABLE = "TUNING_SDK_RANK_PARENT"
 # A machine may wait this long for another to start, or for the leader to download or save a large model.
 PATIENCE_SECONDS = 4 * 3600
 _CAUSE_WAIT_SECONDS = 3.0
+
+_Ending = Literal["finished", "interrupted"]
 
 
 class RankError(Exception):
@@ -88,7 +89,7 @@ def hand_to_parent(error: Exception) -> bool:
     return True
 
 
-def run(parameters: PipelineParameters) -> int:
+def run(parameters: PipelineParameters) -> _Ending:
     """Run this machine's ranks to their end. They start again if one ran out of memory and left a smaller layout."""
     node = Node.from_environment()
     if parameters.device_count % node.count:
@@ -109,7 +110,7 @@ def run(parameters: PipelineParameters) -> int:
             attempt += 1
 
 
-def _run_once(parameters: PipelineParameters, node: Node, attempt: int) -> int:
+def _run_once(parameters: PipelineParameters, node: Node, attempt: int) -> _Ending:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
@@ -143,11 +144,11 @@ def _run_once(parameters: PipelineParameters, node: Node, attempt: int) -> int:
         except (SignalException, ChildFailedError) as error:
             status = JobFolder(parameters.output_dir).read_status()
             if status and status.state in ("succeeded", "stopped"):
-                return 0
+                return "finished"
             if isinstance(error, SignalException) or (
                 status and status.state == "interrupted" and not error_file.exists()
             ):
-                return 128 + signal.SIGTERM
+                return "interrupted"
             if error_file.exists():
                 raise RankError(ErrorRecord.model_validate_json(error_file.read_bytes())) from None
             rank, failure = error.get_first_failure()
@@ -155,4 +156,4 @@ def _run_once(parameters: PipelineParameters, node: Node, attempt: int) -> int:
             raise JobFailedError(f"The process of device {rank} ended with code {failure.exitcode}{cause}.") from None
         finally:
             del os.environ[_PARENT_VARIABLE]
-    return 0
+    return "finished"

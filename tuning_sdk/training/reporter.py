@@ -1,14 +1,19 @@
 """What the worker tells the client while it runs: status.json, metrics.jsonl and TensorBoard's event files."""
 
+import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tuning_sdk.errors import require_extra
+from tuning_sdk.errors import StorageError, require_extra
 from tuning_sdk.pipeline.folder import JobFolder
 from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.pipeline.records import StepMetrics, WorkerStatus
 from tuning_sdk.storage import LocalLocation
+
+logger = logging.getLogger(__name__)
 
 # Cloud Storage allows one write a second to an object, and each holds up the step.
 _CLOUD_INTERVAL_SECONDS = 20.0
@@ -60,6 +65,17 @@ class Reporter:
     def is_due(self) -> bool:
         interval = _LOCAL_INTERVAL_SECONDS if self._is_local else _CLOUD_INTERVAL_SECONDS
         return self._is_leader and time.monotonic() - self._flushed_at >= interval
+
+    @contextmanager
+    def outlasting_outages(self) -> Iterator[None]:
+        """A report that Cloud Storage won't take is no reason to stop. A local failure is a full disk, which is."""
+        try:
+            yield
+        except StorageError as error:
+            if self._is_local:
+                raise
+            logger.warning("%s Training goes on.", error)
+            self._flushed_at = time.monotonic()
 
     def flush(self) -> None:
         """Write the status last: whoever reads that the job has ended then finds all the rest."""

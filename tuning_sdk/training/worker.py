@@ -58,9 +58,11 @@ def run_worker(parameters: PipelineParameters) -> int:
                 # Given back on a failure, so that a full disk still has room for the status that names it.
                 spare = tempfile.TemporaryFile(dir=folder.root.path)  # noqa: SIM115
                 os.write(spare.fileno(), bytes(_SPARE_BYTES))
-        if ranks.are_needed(parameters):
-            return ranks.run(parameters)
-        return _train(parameters, signals)
+        if not ranks.are_needed(parameters):
+            return _train(parameters, signals)
+        if ranks.run(parameters) == "interrupted":
+            raise _InterruptedEarly  # ranks that were still starting have not said so
+        return 0
     except _InterruptedEarly:
         _end(folder, state="interrupted")
         return INTERRUPTED_EXIT_CODE

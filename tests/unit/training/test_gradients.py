@@ -89,7 +89,7 @@ PLAIN = {
     "gpt2": {},
     "gemma": {},
     "cohere": {"logit_scale": 0.3},
-    "mamba": {"state_size": 4},
+    "mamba2": {"state_size": 4, "num_heads": 8, "n_groups": 1, "chunk_size": 16},
     "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
 }
 

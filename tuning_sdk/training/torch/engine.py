@@ -4,6 +4,7 @@ import gc
 import logging
 import math
 import platform
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -35,6 +36,10 @@ _LOSS_SCALE = "loss_scale"
 _FIRST_LOSS_SCALE = 2.0**16
 _LEAST_LOSS_SCALE = 2.0**-8
 _LOSS_SCALE_GROWTH_STEPS = 500
+# How CUDA, cuBLAS, torch's CPU allocator and oneDNN put it, where torch raises no error of its own kind.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|ALLOC_FAILED|can't allocate memory|bad_alloc|could not (create|execute) a primitive$"
+)
 # A device with nothing left to do must still take part in gathering each layer.
 _IDLE = [TokenSequence(np.zeros(3, np.int32), np.array([False, False, True]))]
 
@@ -221,5 +226,4 @@ def _kernels(model: Any, device: torch.device, dtype: torch.dtype) -> passes.Ker
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    signs = ("out of memory", "can't allocate memory", "bad_alloc", "ALLOC_FAILED")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
