@@ -64,6 +64,9 @@ def measure(program: str, file: Path, rehearsal: Rehearsal) -> tuple[float, floa
         "TUNING_SDK_HOME": str(rehearsal.scratch / name),
         "HF_HUB_OFFLINE": "1",
         "NO_GCE_CHECK": "true",
+        # Both sides get bytecode, as an installed package has and a checkout may not.
+        "PYTHONDONTWRITEBYTECODE": "",
+        "PYTHONPYCACHEPREFIX": str(rehearsal.scratch / "bytecode"),
     }
     cpu_before, started = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), time.time()
     ended = subprocess.run(
@@ -91,7 +94,8 @@ def main() -> None:
             rehearsal.latency_seconds = rehearsal.buckets.latency_seconds = latency_seconds
             examples = ({"input_text": f"Why has order {n} not come yet?", "output_text": "late"} for n in range(rows))
             data.write_text("".join(f"{json.dumps(example)}\n" for example in examples))
-            pairs = [(measure(BARE, template, rehearsal), measure(OURS, data, rehearsal)) for _ in range(rounds)]
+            pairs = [(measure(BARE, template, rehearsal), measure(OURS, data, rehearsal)) for _ in range(rounds + 1)]
+            del pairs[0]  # the warm-up
             cells = [f"{rows:,}", f"{latency_seconds * 1000:.0f} ms"]
             for clock in (0, 1):
                 cells += [f"{statistics.median(pair[side][clock] for pair in pairs):.2f}" for side in (0, 1)]

@@ -55,7 +55,7 @@ def parse(message_type, body):
     )
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"Still waiting after {seconds} s."

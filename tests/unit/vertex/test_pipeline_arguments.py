@@ -185,3 +185,10 @@ def test_another_accelerator_type_is_refused_before_any_upload(
         model_class.from_pretrained(paper_model()).tune_model(CHATS, accelerator_type=accelerator_type)
     create.assert_not_called()
     assert rehearsal.buckets.writes == []
+
+
+def test_anonymous_credentials_make_no_side_call(create, rehearsal, tune):
+    del settings._given["api_endpoint"], settings._given["api_transport"]
+    tune()
+    create.assert_called_once()
+    assert rehearsal.requests == []
