@@ -121,9 +121,11 @@ def _machine_lacks(machine: Machine, benchmark: Benchmark, shape: ModelShape) ->
     kind, vllm = machine.accelerator_type, benchmark.engine == "vllm"
     if kind == "TPU" and not vllm:
         return 'the transformers engine does not run on a TPU; engine="vllm" does'
+    if vllm and not kind:
+        return 'vLLM is timed only on GPUs and TPUs; engine="transformers" runs on a CPU'
     if machine.devices < benchmark.tensor_parallel:
         return f"tensor_parallel is {benchmark.tensor_parallel}, and it has {machine.devices} devices"
-    if vllm and kind and not runs_dtype(machine, shape, _dtype(machine)):
+    if vllm and not runs_dtype(machine, shape, _dtype(machine)):
         return "it has no bfloat16"
     if benchmark.weight_precision == "fp8" and not runs_quantization(machine, "fp8", on_load=True):
         return "vLLM can't make fp8 weights on it"
@@ -229,5 +231,4 @@ def _vllm_arguments(benchmark: Benchmark, dtype: str) -> dict[str, Any]:
         "max_num_seqs": benchmark.batch_size,
         "gpu_memory_utilization": MEMORY_SHARE,
         "enable_prefix_caching": False,  # or each repeat would find its prompts already read
-        "skip_tokenizer_init": True,
     }
