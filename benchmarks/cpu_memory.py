@@ -53,6 +53,7 @@ JOBS = [
     ("llama32", "short", "lora", 4, {}),
     ("llama32", "short", "full", 4, FLOAT32),
     ("wide", "short", "lora", 3, {}),
+    ("wide", "short", "lora", 2, SHARDED),
     ("wide", "short", "qlora", 3, {}),
     ("wide", "short", "full", 3, {}),
     ("vocab", "answers", "lora", 3, {}),

@@ -29,6 +29,14 @@ def models():
     }
 
 
+def cut(config, layers):
+    """Return the model with fewer layers. It traces sooner, and an error in temporaries weighs more."""
+    if "text_config" in config:
+        return config | {"text_config": cut(config["text_config"], layers)}
+    pattern = {"hybrid_override_pattern": ("ME*M" * layers)[:layers]} if "hybrid_override_pattern" in config else {}
+    return config | {"num_hidden_layers": layers} | pattern
+
+
 def mixes(configs, count, seed):
     rng, names = random.Random(seed), list(configs)
     for index in range(count):
@@ -65,13 +73,13 @@ def estimated_bytes(config, mix):
 
 
 def traced_bytes(config, mix):
-    from tuning_sdk.architectures.ledger import gpu_attention
+    from tuning_sdk.architectures.ledger import gpu_kernels
     from tuning_sdk.training.torch.tracing import distinct_sequences, trace_step
 
     config = json.loads(json.dumps(config))  # transformers edits what it is given
     config.pop("rope_scaling", None)  # the registry states its kind alone
     parameters = PipelineParameters(sharding="shard", lora_dropout=mix["dropout"], **_layout(mix))
-    with gpu_attention():
+    with gpu_kernels():
         return max(trace_step(config, parameters, distinct_sequences([mix["length"]] * mix["rows"])).values())
 
 
@@ -79,11 +87,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--mixes", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--layers", type=int, help="cut each model to this many layers")
     parser.add_argument("--cache", type=Path, help="keeps the traces; delete it when the trainer's step changes")
     arguments, configs, errors = parser.parse_args(), models(), []
+    if arguments.layers:
+        configs = {name: cut(config, arguments.layers) for name, config in configs.items()}
     traces = json.loads(arguments.cache.read_text()) if arguments.cache and arguments.cache.exists() else {}
     for mix in mixes(configs, arguments.mixes, arguments.seed):
-        if (key := json.dumps(mix)) not in traces:
+        if (key := json.dumps(mix) + str(arguments.layers or "")) not in traces:
             traces[key] = traced_bytes(configs[mix["model"]], mix)
             if arguments.cache:
                 arguments.cache.write_text(json.dumps(traces))

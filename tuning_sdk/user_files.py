@@ -43,7 +43,12 @@ def load_yaml(path: Path, *, as_text: bool = False) -> Any:
     try:
         return yaml.load(path.read_bytes(), Loader)
     except (OSError, ValueError, yaml.YAMLError) as error:
-        raise InvalidRequestError(f"Can't read {path} as YAML: {' '.join(str(error).split())}") from None
+        cause = " ".join(str(error).split())
+        if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+            # Its repr shows the usual culprits, a tab or a no-break space.
+            line = "".join(path.read_text("utf-8", "replace").split("\n")[mark.line : mark.line + 1])
+            cause = f"{error.problem}, on line {mark.line + 1}: {line!r:.100}. Use plain spaces, never tabs."
+        raise InvalidRequestError(f"Can't read {path} as YAML: {cause}") from None
 
 
 def read_yaml(path: Path, section: str, optional: tuple[str, ...] = ()) -> dict[str, Any]:

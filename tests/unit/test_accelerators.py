@@ -102,6 +102,7 @@ def test_a_chip_selects_all_its_machines(changed):
         ("machines: [{chip: L4, usd_per_hour: 1}]", "give the machine's name"),
         ("version: 2\nmachines: []", "has version 2"),
         ("name,price\na,1", 'list under "machines:"'),
+        ("machines:\n\t- name: x", r"line 2: '\\t- name: x'"),
         ("machines: [", "Can't read .* as YAML"),
     ],
 )

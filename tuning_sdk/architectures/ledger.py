@@ -57,8 +57,8 @@ class Ledger(TorchDispatchMode):
 
 
 @contextmanager
-def gpu_attention() -> Iterator[None]:
-    """Make a stock model's attention hold, on fake CPU tensors, what it would on a GPU."""
+def gpu_kernels() -> Iterator[None]:
+    """Make a stock model's attention and dropout hold, on fake CPU tensors, what they would on a GPU."""
     attend = torch.nn.functional.scaled_dot_product_attention
 
     def fused(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *others: Any, **options: Any) -> Any:
@@ -69,9 +69,15 @@ def gpu_attention() -> Iterator[None]:
     # transformers can't see that fake positions are those of one sequence, and would build a mask for them.
     with (
         patch("transformers.masking_utils.find_packed_sequence_indices", return_value=None),
+        patch("torch.nn.functional.dropout", _dropout),
         patch("torch.nn.functional.scaled_dot_product_attention", fused),
     ):
         yield
+
+
+def _dropout(inputs: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+    """CUDA's keeps a mask of one byte, and the CPU's one as wide as the input."""
+    return torch.native_dropout(inputs, p, True)[0] if training and p else inputs
 
 
 class _UnevenAttention(torch.autograd.Function):

@@ -150,7 +150,7 @@ def _measure(model: Any, stack: Any, tokens: int) -> list[tuple[int, int]]:
     """Return, for each layer, the bytes that it keeps and the most that it holds in its backward pass."""
     import torch
 
-    from tuning_sdk.architectures.ledger import Ledger, gpu_attention
+    from tuning_sdk.architectures.ledger import Ledger, gpu_kernels
 
     ledger, floors, peaks = Ledger(), [], {}
 
@@ -167,7 +167,7 @@ def _measure(model: Any, stack: Any, tokens: int) -> list[tuple[int, int]]:
         ledger.track(weight)
         if weight.requires_grad:
             hooks.append(weight.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None)))
-    with ledger, gpu_attention():
+    with ledger, gpu_kernels():
         model.get_decoder()(input_ids=torch.zeros(_ROWS, tokens, dtype=torch.long), use_cache=False)[0].sum().backward()
     for hook in hooks:
         hook.remove()

@@ -189,7 +189,8 @@ class _Chain:
         if style.fused:
             return whole + adapters * style.rank * self.width + dropout * inputs
         if self.recipe.layers == "ours":
-            copies = adapters * inputs * (self.width + 1) if dropout else whole * bool(adapters)
+            mask = self.width if style.on_cpu else 1
+            copies = adapters * inputs * (self.width + mask) if dropout else whole * bool(adapters)
             return copies + adapters * style.rank * self.width
         cast = self.width if self.recipe.autocast else FLOAT  # each of peft's adapters has its own copy
         return adapters * (inputs * (cast + dropout) + style.rank * cast)

@@ -51,11 +51,7 @@ class Choice:
                     'To take it, pass accelerator_type="TPU".'
                 )
             eligible = gpus
-        best = eligible[0]
-        if quota == "default":
-            best = self._with_default_quota(eligible, request.strategy)
-        self._set_beside(best, eligible, limit or max(_FALLBACK_FACTOR * best.usd, best.usd + _FALLBACK_USD))
-        return best
+        return self._with_default_quota(eligible, request.strategy) if quota == "default" else eligible[0]
 
     def _prefer(self, test: Callable[[Offer], bool], reason: str | Callable[[Machine], str]) -> bool:
         kept = [offer for offer in self.offers if test(offer)]
@@ -98,7 +94,9 @@ class Choice:
         )
         return eligible[0]
 
-    def _set_beside(self, best: Offer, eligible: list[Offer], fallback_limit: float) -> None:
+    def set_beside(self, best: Offer, request: TuningRequest) -> None:
+        """Sort the other offers into alternatives, fallbacks and those that are beaten."""
+        fallback_limit = request.max_cost_usd or max(_FALLBACK_FACTOR * best.usd, best.usd + _FALLBACK_USD)
         front = {id(offer): offer for offer in pareto_front(self.offers, _cost)}
         self.alternatives = [offer for offer in front.values() if offer is not best]
         for offer in self.offers:
@@ -110,7 +108,7 @@ class Choice:
                 reason = f"it fits, at {figures}, but {better.machine.name} is as cheap and as fast"
                 self.rejected.append((offer.machine, reason))
         chips = {best.machine.chip}  # machines of one chip run out of stock, and of quota, together
-        for offer in eligible:
+        for offer in sorted(self.offers, key=_cost if request.optimize_for == "cost" else _time):
             alike = offer.machine.accelerator_type == best.machine.accelerator_type
             if (
                 alike

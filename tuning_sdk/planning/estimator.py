@@ -65,9 +65,7 @@ def estimate_memory(
     recomputed = depth if given.recomputed_layers is None else min(given.recomputed_layers, depth)
     shards = 1 if sharding == "replicate" else given.device_count
     if shape.quantization and method == "full":
-        raise InvalidRequestError(
-            'Quantized weights can\'t be tuned in full. Use method="lora", or the original model.'
-        )
+        raise InvalidRequestError('Quantized weights can\'t be tuned in full. Use "lora", or the original model.')
     if accelerator_type != "TPU":
         setup = Setup(method, given.lora_rank, dtype, given.max_context_length, "gpu" if accelerator_type else "cpu")
         memory = memory_model(shape, setup, given.recipe or Recipe())

@@ -11,6 +11,7 @@ from tuning_sdk.planning.estimate import MemoryEstimate
 from tuning_sdk.planning.job import Devices, Job, Layout
 from tuning_sdk.planning.memory import Device, MemoryModel, Setup, memory_model
 from tuning_sdk.planning.recipe import Recipe
+from tuning_sdk.planning.resident import DataUse
 from tuning_sdk.planning.speed import StepClock
 from tuning_sdk.planning.tpu_memory import row_tokens, tpu_memory
 
@@ -111,7 +112,7 @@ class _Search:
                 device,
                 work.most_labels,
                 work.span,
-                work.highest_token,
+                DataUse(work.highest_token, work.passes),
             )
             self.model = memory_model(job.shape, setup, _our_recipe(job.lora_dropout))
 

@@ -11,7 +11,7 @@ from tuning_sdk.planning.activations import LayerMemory, Style, layer_memory, no
 from tuning_sdk.planning.estimate import MemoryEstimate
 from tuning_sdk.planning.footprint import FLOAT, Sharded, disk_bytes, footprint
 from tuning_sdk.planning.recipe import Recipe
-from tuning_sdk.planning.resident import resident_bytes
+from tuning_sdk.planning.resident import DataUse, resident_bytes
 from tuning_sdk.request import Method
 from tuning_sdk.units import GIB
 
@@ -53,7 +53,7 @@ class Setup(NamedTuple):
     device: Device = "gpu"
     most_labels: int | None = None  # in a micro-batch; by default every token is one
     span: float | None = None  # tokens that a token attends to, on average; by default half the context
-    highest_token: int | None = None
+    data: DataUse = DataUse()
 
 
 # A phase, and the bytes of activations, logits, buffers and gradients that it holds beyond the lasting state.
@@ -65,6 +65,8 @@ class _Kind(NamedTuple):
 
     indices: list[int]
     memory: LayerMemory
+    below: set[int]  # the kinds that lie just before one of these layers,
+    above: set[int]  # and just after
 
 
 class MemoryModel:
@@ -83,12 +85,14 @@ class MemoryModel:
         self.style = Style(recipe, fused, width, rank, sizes.quantization, setup.context, block, on_cpu, int(kept_keys))
         self.stream = shape.hidden_size * (FLOAT if recipe.float32_stream else width)
         self.shared = shared_bytes(shape, self.style)
-        self.kinds, kept = [], {}
-        for layer, _ in shape.distinct_layers:
-            indices = [index for index, other in enumerate(shape.layers) if other is layer]
-            self.kinds.append(_Kind(indices, layer_memory(shape, indices[0], self.style)))
-            kept |= dict.fromkeys(indices, self.kinds[-1].memory.kept)
-        self.kept_before = [0, *accumulate(kept[index] for index in range(len(kept)))]
+        numbers = {id(layer): number for number, (layer, _) in enumerate(shape.distinct_layers)}
+        self.order = order = [numbers[id(layer)] for layer in shape.layers]
+        self.kinds = []
+        for number in range(len(numbers)):
+            indices = [index for index, kind in enumerate(order) if kind == number]
+            below, above = ({order[min(max(index + step, 0), len(order) - 1)] for index in indices} for step in (-1, 1))
+            self.kinds.append(_Kind(indices, layer_memory(shape, indices[0], self.style), below, above))
+        self.kept_before = [0, *accumulate(self.kinds[kind].memory.kept for kind in order)]
         self._required: dict[tuple[int, int, int], int] = {}
 
     def required_bytes(self, tokens: int, recomputed: int, shards: int) -> int:
@@ -97,7 +101,7 @@ class MemoryModel:
             moments, update = self._step(*key), sum(self._update(shards)[1:])
             if self.setup.device == "cpu":
                 passing = max(update, *(sum(moment[1:]) for moment in moments))
-                required = resident_bytes(self.sizes, self.setup.dtype, shards, passing, self.setup.highest_token)
+                required = resident_bytes(self.sizes, self.setup.dtype, shards, passing, self.setup.data)
             else:
                 passing = max([int((1 + _GPU_SLACK) * (a + b + c)) + gradients for _, a, b, c, gradients in moments])
                 required = sum(self.sizes.sharded(shards).state) + max(passing, update) + _CUDA_CONTEXT_BYTES
@@ -128,6 +132,7 @@ class MemoryModel:
         )
 
     def _step(self, tokens: int, recomputed: int, shards: int) -> list[_Moment]:
+        labels = min(tokens, self.setup.most_labels or tokens)
         if self.style.fused:
             tokens = max(-(-tokens // self.kernels.alignment) * self.kernels.alignment, self.kernels.least_tokens)
         # A recomputed layer keeps its input alone. Frozen embeddings need no gradient, so the first may keep less.
@@ -137,20 +142,19 @@ class MemoryModel:
         units = self.sizes.sharded(shards)
         root = units.outer.stored if shards > 1 else 0  # FSDP keeps the embeddings and the head whole throughout a step
         return [
-            self._loss(tokens, self.kept_before[-1] - dropped, units, root),
+            self._loss(tokens, labels, self.kept_before[-1] - dropped, units, root),
             *self._layers(tokens, recomputed, shards, dropped, units, root),
             *self._ends(tokens, shards, units, root),
         ]
 
-    def _loss(self, tokens: int, kept: int, units: Sharded, root: int) -> _Moment:
+    def _loss(self, tokens: int, labels: int, kept: int, units: Sharded, root: int) -> _Moment:
         shape, width, kernels, loss = self.shape, self.width, self.kernels, self.recipe.loss
         activations = tokens * (kept + norm_bytes(shape.hidden_size, self.style, shape.model_type)[0])
-        buffers = root + units.layers[-1].stored if root and self.recipe.fsdp_version == 2 else root
+        buffers = root + units.layers[self.order[-1]].stored if root and self.recipe.fsdp_version == 2 else root
         capped = shape.logit_transform and shape.model_type != "granite"  # the gradient of a cap needs its result
         if loss != "chunked":
             logits = tokens * shape.vocab_size * (_WHOLE_LOGIT_BYTES[loss] + 2 * capped * (loss == "whole"))
             return "loss", activations + tokens * shape.hidden_size * width, logits, buffers, 0
-        labels = min(tokens, self.setup.most_labels or tokens)
         softmax = 2 * FLOAT * min(labels, kernels.softmax_rows) * shape.vocab_size
         if self.ours and not self.style.fused:  # the model makes all its logits, and the loss their gradient
             logits = (2 + capped) * labels * shape.vocab_size * width + softmax
@@ -170,7 +174,10 @@ class MemoryModel:
         reduces = sharded and self.full and ours
         # FSDP1's hooks on frozen layers hold each layer's input, and its gradient, until the pass ends.
         hoards = sharded and self.recipe.fsdp_version == 1 and not self.full
-        for (indices, memory), (stored, parameters) in zip(self.kinds, units.layers, strict=True):
+        for kind, (stored, parameters) in zip(self.kinds, units.layers, strict=True):
+            indices, memory = kind.indices, kind.memory
+            neighbour = max([units.layers[other].stored for other in kind.below]) if sharded else 0
+            summed = max([units.layers[other].values for other in kind.above]) * FLOAT if reduces else 0
             # The last of a kind holds most activations, recomputed or not, and the first holds most gradients.
             fullest = {indices[-1], indices[max(bisect_left(indices, recomputed) - 1, 0)]}
             if reduces:
@@ -180,11 +187,11 @@ class MemoryModel:
                 if index < recomputed:
                     below = index * stream + memory.input_apart + self.shared
                 if sharded and ours:  # the layer before's buffer, this one's, and the weights copied out of it
-                    moments.append(("forward", tokens * (below + stream), 0, root + 3 * stored, 0))
+                    moments.append(("forward", tokens * (below + stream), 0, root + neighbour + 2 * stored, 0))
                 if hoards:
                     below = max(below, self.kept_before[-1] - dropped - stream) + (last - index) * stream
                 # This layer is whole, the next is arriving, and the one before is being summed in float32.
-                buffers = root + 2 * stored * sharded + parameters * FLOAT * (reduces and index < last)
+                buffers = root + stored * sharded + neighbour + summed * (index < last)
                 earlier = head + (last - index) * of_done_layer
                 for per_token, weighted, unpacked, own, later in memory.moments:
                     activations = tokens * (below + per_token)
@@ -193,7 +200,7 @@ class MemoryModel:
                     gradients = earlier + width * (own + later * gradients_wait)
                     moments.append(("backward", activations, 0, buffers + unpacked, gradients))
                 if reduces:
-                    summing = root + stored + parameters * FLOAT
+                    summing = root + neighbour + parameters * FLOAT
                     moments.append(("backward", tokens * (below + stream), 0, summing, head + parameters * width))
         return moments
 
@@ -223,7 +230,11 @@ class MemoryModel:
         moments = state.optimizer * 2 // (3 if state.optimizer == 3 * state.gradients else 2)
         return [
             ("loading", 0, 0, arriving - state.gradients - moments, 0),  # before those two exist
-            ("evaluation", *self._loss(tokens, self.shared, units, root)[1:4], 0),
+            (
+                "evaluation",
+                *self._loss(tokens, min(tokens, self.setup.most_labels or tokens), self.shared, units, root)[1:4],
+                0,
+            ),
             ("saving", 0, 0, sizes.largest * FLOAT * (self.full and shards > 1), 0),
         ]
 

@@ -41,11 +41,13 @@ def plan_job(
     evaluation: "Examples | None" = None,
     quota: Quota = None,
     cpu_threads: int | None = None,
+    runners_up: bool = True,
 ) -> TuningPlan:
     """Choose the machine and layout of a job, and resolve every default.
 
     `quota` holds the project's limits by id. "default" means that they could not be read, and `None` that there is
-    no project. `cpu_threads` is a local job's share of the cores, if it won't have them all.
+    no project. `cpu_threads` is a local job's share of the cores, if it won't have them all. Without
+    `runners_up` the plan has no alternatives, fallbacks or rejections, and is made sooner.
 
     Raises:
         NoMachineFitsError: with the limiting part and the changes that would fit.
@@ -81,6 +83,8 @@ def plan_job(
         raise nothing_fits(job, market, ranking, cloud)
     choice = Choice(ranking.offers)
     best = ranking.offers[0] if local else choice.decide(request, quota, market.wanted.location, registry.has_tpu_run)
+    if runners_up and not local:
+        choice.set_beside(best, request)
     quote, fallbacks = market.quote(job, best), [market.quote(job, offer) for offer in choice.fallbacks]
 
     advice = advise(quote.memory.required_bytes, quote.machine.usable_bytes_per_device or 0, quote.memory.parts)
@@ -108,6 +112,7 @@ def plan_job(
         *_notes(request, job, quote, verdict.evidence == "measured"),
         *verdict.notes,
     ]
+    rejected = ranking.rejected + choice.rejected if runners_up else []
     return TuningPlan(
         **dict(quote),
         model=Dimensions.of(shape),
@@ -118,9 +123,7 @@ def plan_job(
         evidence=verdict.evidence,
         alternatives=tuple(market.quote(job, offer) for offer in choice.alternatives),
         fallbacks=tuple(fallbacks),
-        rejected=tuple(
-            Rejection(name=m.name, label=m.label, reason=why) for m, why in ranking.rejected + choice.rejected
-        ),
+        rejected=tuple(Rejection(name=m.name, label=m.label, reason=why) for m, why in rejected),
         notes=(*notes, str(advice)) if advice.fit == "tight" else tuple(notes),
         pipeline_parameters=checked.model_dump(),
     )

@@ -3,18 +3,30 @@
 The sizes here were measured on Linux with glibc; benchmarks/cpu_memory.py checks them against real jobs.
 """
 
+from typing import NamedTuple
+
 from tuning_sdk.planning.footprint import FLOAT, Footprint
 
 _MIB = 2**20
 _IMPORTS_BYTES = 430 * _MIB
 _BITSANDBYTES_BYTES = 30 * _MIB
-_KERNEL_CACHE_BYTES = 180 * _MIB  # oneDNN's, which 16-bit arithmetic fills within a few steps
+_DISTRIBUTED_BYTES = 100 * _MIB
+# oneDNN builds kernels for each new shape of product: in the first pass, in each later one, and at most.
+_KERNEL_BYTES = (80 * _MIB, 20 * _MIB, 225 * _MIB)
+_FLOAT32_KERNEL_BYTES = 60 * _MIB  # only arranged weights go through oneDNN then
 MOST_ARRANGED_BYTES = 2**28  # up to this, the trainer holds the layers' matrices once for each direction
 _HEAP_SLACK = 0.15
-_MARGIN = 1.05
+_MARGIN = 1.06
 
 
-def resident_bytes(sizes: Footprint, dtype: str, shards: int, passing: int, highest_token: int | None) -> int:
+class DataUse(NamedTuple):
+    """What a job's data lets the worker leave untouched. `None` is no limit."""
+
+    highest_token: int | None = None
+    passes: int | None = None  # forward passes in the whole job
+
+
+def resident_bytes(sizes: Footprint, dtype: str, shards: int, passing: int, data: DataUse) -> int:
     """`passing` is the most that a step holds beyond the lasting state."""
     shape, width = sizes.shape, sizes.width
     lasting, runtime = sum(sizes.sharded(shards).state), _IMPORTS_BYTES
@@ -23,11 +35,16 @@ def resident_bytes(sizes: Footprint, dtype: str, shards: int, passing: int, high
     arranged = frozen_in_place and not sizes.quantization and shape.family.fast_path and matrices <= MOST_ARRANGED_BYTES
     if arranged:
         lasting += matrices
-    if arranged or width < FLOAT:
-        runtime += _KERNEL_CACHE_BYTES
+    if width < FLOAT:
+        first, later, most = _KERNEL_BYTES
+        runtime += min(most, first + later * (data.passes - 1)) if data.passes else most
+    elif arranged:
+        runtime += _FLOAT32_KERNEL_BYTES
+    if shards > 1:  # gloo works on a copy of what it sends
+        runtime += _DISTRIBUTED_BYTES + max(sizes.outer, sizes.largest_layer) * (FLOAT if sizes.full else width)
     if sizes.quantization:
         runtime += _BITSANDBYTES_BYTES
-    if frozen_in_place and shape.stored_dtype == dtype and not shape.tied_embeddings and highest_token is not None:
+    if frozen_in_place and shape.stored_dtype == dtype and not shape.tied_embeddings and data.highest_token:
         # The embedding table stays a mapped file, of which only the rows that are read take memory.
-        lasting -= max(shape.vocab_size - highest_token, 0) * shape.hidden_size * width
+        lasting -= max(shape.vocab_size - data.highest_token, 0) * shape.hidden_size * width
     return int(_MARGIN * (runtime + lasting + max((1 + _HEAP_SLACK) * passing, sizes.saving_bytes)))

@@ -13,6 +13,7 @@ _SAMPLED_STEPS = 32
 _SAMPLED_EXAMPLES = 1024
 _SHORT_JOB_STEPS = 256
 _HEAVIEST_STEPS = 4
+_PASS_TOKENS = 768
 _measured: dict[tuple[str, int, bool], "Workload"] = {}
 
 
@@ -32,6 +33,7 @@ class Workload(Frozen):
     most_padded_tokens: int | None = None  # the same, as rows of equal length
     most_labels: int
     highest_token: int | None = None
+    passes: int | None = None  # about how many forward passes a short job makes
 
     @classmethod
     def uniform(cls, length: int, batch_size: int) -> Self:
@@ -91,6 +93,7 @@ def of_short_job(
     sequences = [[sequence for index in indices for sequence in examples[index]] for indices in heaviest]
     extremes = {
         "longest": min(workload.longest, max(int(sizes[indices].max()) for indices in taken)),
+        "passes": sum(min(len(indices), 1 + int(sizes[indices].sum()) // _PASS_TOKENS) for indices in taken),
         "most_tokens": max(map(packing.computed_tokens, sequences)),
         "most_padded_tokens": max(map(packing.padded_tokens, sequences)),
     }

@@ -42,7 +42,7 @@ GPT_NEOX = {
     ],
 )
 def test_the_peak_is_that_of_the_trainers_own_step(model, changes):
-    config = memory_traces.models()[model] | {"num_hidden_layers": 3}
+    config = memory_traces.cut(memory_traces.models()[model], 3)
     mix = MIX | changes
     assert memory_traces.estimated_bytes(config, mix) == pytest.approx(
         memory_traces.traced_bytes(config, mix), rel=0.02
