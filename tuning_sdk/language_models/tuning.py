@@ -94,12 +94,7 @@ class TunableModel(PretrainedModel):
             ValueError: An argument, the data or the model can't be used, or no machine fits. Nothing was uploaded.
             TuningError: The job could not be staged or submitted.
         """
-        arguments = dict(locals())
-        if settings.current().project and backend != "local":
-            from tuning_sdk.backends.vertex.pipeline_jobs import start_import
-
-            start_import()
-        folder = submission.submit(self._plan(arguments), type(self).__name__)
+        folder = submission.submit(self._plan(locals()), type(self).__name__)
         return TuningJob(folder, type(self))
 
     def plan_tuning(
