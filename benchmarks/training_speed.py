@@ -31,7 +31,7 @@ LEARNING_RATE = 2e-4
 class Case:
     steps: int
     target: float
-    trl_rows: int  # in each of TRL's forward passes: the fastest of 1, 2, 4 and 8
+    trl_rows: int  # in each of TRL's forward passes: the fastest that was tried
 
 
 CASES = {
@@ -121,7 +121,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--steps", type=int, help="in place of each case's own; at least 2")
     parser.add_argument("--trl-rows", type=int, choices=(1, 2, 4, 8), help="in place of each case's best")
-    parser.add_argument("--trl-attention", choices=("sdpa", "eager"), default="sdpa")
+    parser.add_argument("--trl-attention", choices=("eager", "sdpa"), default="eager", help="eager is faster on a CPU")
     parser.add_argument("--trl-compile", action="store_true", help="compile each of TRL's layers, which needs g++")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - set(CASES):

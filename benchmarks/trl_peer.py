@@ -1,8 +1,8 @@
 """One timed run of TRL's SFTTrainer for training_speed.py: `trl_peer.py SETTINGS_JSON` writes one JSON line.
 
-It gets every help we know of: 16-bit weights and adapters, no recomputation, no padding, the loss at answers only
-(which TRL does on CUDA and not on a CPU), and the allocator settings that our own worker uses. It reads our
-tokens and labels, so that the losses compare.
+It gets every help we know of: 16-bit weights and adapters, no recomputation, no padding, eager attention,
+the loss at answers only (which TRL does on CUDA and not on a CPU), and our own worker's allocator settings.
+It reads our tokens and labels, so that the losses compare.
 """
 
 import json

@@ -31,9 +31,13 @@ def peak_resident_bytes() -> int:
 def keep_freed_memory() -> None:
     """Reuse freed blocks. By default each large tensor comes fresh from the kernel, which zeroes it page by page."""
     if glibc := _glibc():
-        glibc.malloc_trim(0)
         glibc.mallopt(_M_MMAP_MAX, 0)
         glibc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def return_freed_memory() -> None:
+    if glibc := _glibc():
+        glibc.malloc_trim(0)
 
 
 def discard(tensor: Tensor) -> None:

@@ -61,6 +61,7 @@ class TorchEngine:
             ) from error
         if self._group.device.type == "cpu":
             torch.set_flush_denormal(True)  # softmax makes many, and some processors take a slow path for each
+            host_memory.return_freed_memory()
             host_memory.keep_freed_memory()
 
     def _load(self) -> None:
@@ -177,6 +178,7 @@ class TorchEngine:
         self._pass.zero_grad()
         gc.collect()
         torch.cuda.empty_cache()
+        host_memory.return_freed_memory()
 
     def state(self, *, optimizer: bool) -> Iterator[tuple[str, Tensor]]:
         yield from self._optimizer.state(moments=optimizer)
