@@ -73,7 +73,8 @@ class Destination:
 class JobPlanner:
     """Plans jobs on one model. Over all of them, it reads each set of data and each region's quota once."""
 
-    def __init__(self, shape: ModelShape, model: ModelFiles | str) -> None:
+    def __init__(self, shape: ModelShape, model: ModelFiles | str, *, runners_up: bool = True) -> None:
+        self._runners_up = runners_up
         self._own = model if isinstance(model, ModelFiles) else ModelFiles(model), shape
         self._other_model = cache(_opened)
         self._region = cache(_region_and_quota)
@@ -95,6 +96,7 @@ class JobPlanner:
             evaluation=data.evaluation if data else None,
             quota=destination.quota,
             cpu_threads=cpu_threads,
+            runners_up=self._runners_up,
         )
         return PlannedJob(plan, files, data)
 

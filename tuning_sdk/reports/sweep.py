@@ -6,6 +6,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tuning_sdk.pipeline.folder import JobFolder
+from tuning_sdk.planning import TuningPlan
+from tuning_sdk.planning.choice import LONGEST_JOB_SECONDS
 from tuning_sdk.reports import charts
 from tuning_sdk.reports.sections import Report, Section
 from tuning_sdk.sweeps.results import Row, ranking
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 _MOST_CURVES = 8
 _MOST_BARS = 12
 _MOST_NAMES = 5
+_MOST_NOTES = 8
 _LONGEST_LABEL = 44
 _RATE = "{:,.0f}".format
 
@@ -55,10 +58,13 @@ def _notes(sweep: Sweep[Any]) -> list[str]:
         notes.append(f"Each kind of machine needs a shard of its own, so there are {len(sweep.shards)}.")
     elif len(sweep.shards) < min(sweep.record.shards, len(plans)):
         notes.append(f"The devices, memory or quota allow {len(sweep.shards)} of the {sweep.record.shards} shards.")
-    if measured := sum(getattr(plan, "speed_is_measured", False) for plan in plans):
-        notes.append(f"The times of {measured:,} of the {len(plans):,} trials use speeds measured on their machines.")
+    if any(not shard.is_local and shard.duration_seconds > LONGEST_JOB_SECONDS for shard in sweep.shards):
+        notes.append("Vertex AI ends a shard after 7 days. Take more shards, or run the sweep again then.")
     if any("tuned_model_location" in trial.settings for trial in sweep.trials):
         notes.append("A sweep's models stay in its folder and are not registered, so tuned_model_location is not used.")
+    of_plans = Counter(note for plan in plans if isinstance(plan, TuningPlan) for note in plan.notes)
+    for note, count in of_plans.most_common(_MOST_NOTES):
+        notes.append(note if count == len(plans) else f"{count:,} of {len(plans):,} trials: {note}")
     return notes
 
 

@@ -79,7 +79,7 @@ def check_cost(shards: list[Shard], limit: float | None) -> None:
 class _TrialPlanner:
     def __init__(self, request: SweepRequest, shape: ModelShape, model: ModelFiles, shards: int) -> None:
         self._kind, self._shape, self._model = request.kind, shape, model
-        self._jobs = JobPlanner(shape, model)
+        self._jobs = JobPlanner(shape, model, runners_up=False)
         self._shared: dict[Hashable, dict[str, Any]] = {}
         self._gpus_each = max(1, len(local_gpu_ids()) // shards) if shards > 1 and local_gpu_ids() else None
         self.cpu_threads = _threads_each(shards)
@@ -140,13 +140,11 @@ class _TrialPlanner:
 
 
 def _for_a_sweep(job: PlannedJob) -> Plan:
-    """A sweep compares machines, so no other may stand in. The runners-up would be most of what it stores."""
-    parameters = {**job.plan.pipeline_parameters, "fallbacks": "[]"}
+    """A sweep compares machines, so no other may stand in, even by an override."""
+    pinned = {}
     if job.data:
-        parameters |= {"model_revision": job.model.revision or "", "data_fingerprint": job.data.train.fingerprint}
-    return job.plan.model_copy(
-        update={"fallbacks": (), "alternatives": (), "rejected": (), "pipeline_parameters": parameters}
-    )
+        pinned = {"model_revision": job.model.revision or "", "data_fingerprint": job.data.train.fingerprint}
+    return _with_parameters(job.plan, {"fallbacks": "[]", **pinned})
 
 
 def _with_parameters(plan: Plan, changes: Mapping[str, Any]) -> Plan:

@@ -120,7 +120,7 @@ class ShardWorker:
                 with suppress(FileNotFoundError):  # Vertex AI uploads only the shard's own event files
                     events = folder.tensorboard.fetch(Path(scratch, "events"))
                     (self._folder.tensorboard / folder.root.name).upload(events)
-        logger.info("%s: %s.", folder.root.name, status.error.message if status.error else status.state)
+        logger.info("%s: %s", folder.root.name, status.error.message if status.error else status.state)
         return status
 
     def _explained(self, status: WorkerStatus, reason: TuningError | None, death: TuningError) -> WorkerStatus:

@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 from tests.rehearsal.machines import hangs
 from tuning_sdk.cli import main
+from tuning_sdk.planning.tpu_memory import UNTESTED_NOTE
 
 GRID = "grid:\n  accelerator_type: [GPU, TPU]\n  learning_rate: [1e-4, 3.0e-4]\n"
 
@@ -29,6 +30,7 @@ def test_a_dry_run_shows_shards_trials_and_the_total(sweep):
     assert f"${total:.2f}" in shown
     assert "accelerator_type=TPU,learning_rate=0.0003" in shown
     assert "needs a shard of its own" in shown
+    assert "2 of 4 trials: " + UNTESTED_NOTE[:30] in shown
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
