@@ -68,6 +68,10 @@ JOBS = [
     (SMOL, "short", "qlora", 4, {}),
     (SMOL, "short", "full", 4, {}),
     (SMOL, "short", "lora", 4, FLOAT32),
+    ("tiny", "answers", "lora", 300, {}),
+    ("llama", "short", "full", 3, {"checkpoint_interval_steps": 1}),
+    ("gemma", "long", "qlora", 1, {}),
+    ("moe", "short", "full", 3, {}),
 ]
 
 
@@ -113,7 +117,7 @@ def main():
             required = loaded.plan_tuning(rows(data), **settings).memory.required_bytes
             if not (kept := scratch / f"{name}.json").exists():
                 job = loaded.tune_model(rows(data), **settings)
-                job.wait()
+                job.wait(progress=False)
                 shutil.copy(Path(job.output_dir) / "status.json", kept)
             measured = json.loads(kept.read_text())["measured"]["required_bytes"]
             ratios.append(required / measured)

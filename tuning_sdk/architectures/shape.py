@@ -41,6 +41,7 @@ class ModelShape:
     tower_parameters: int = 0  # vision and audio
     quantization: Quantization | None = None
     logit_transform: bool = False  # logits are scaled or capped after the head
+    float32_logits: bool = False  # the stock model widens them
     max_positions: int | None = field(default=None, compare=False)
     stored_dtype: str | None = None
     rope_type: str = field(default="default", compare=False)
@@ -89,6 +90,7 @@ class ModelShape:
             tower_parameters=_towers(outer, text.hidden) if model_type in VISION_TOWERS else 0,
             quantization=read_quantization(outer) or read_quantization(text),
             logit_transform=text_type == "granite" or text.flag("final_logit_softcapping", text_type == "gemma2"),
+            float32_logits=text_type == "nemotron_h",
             max_positions=text.optional("max_position_embeddings"),
             stored_dtype=stated_dtype(config) or stated_dtype(text.values),
             rope_type=str(rope.values.get("rope_type") or rope.values.get("type") or "default"),

@@ -56,7 +56,8 @@ def traced_shape(config: Mapping[str, Any]) -> ModelShape:
             for w in dict.fromkeys([*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()])
             if w not in in_layers
         ]
-        layers = [replace(layer, trace=trace) for layer, trace in zip(layers, _trace(model, stack), strict=True)]
+        traces, float32_logits = _trace(model, stack)
+        layers = [replace(layer, trace=trace) for layer, trace in zip(layers, traces, strict=True)]
     except ModelError:
         raise
     except Exception as error:  # any of the hundreds of architectures may fail in its own way
@@ -78,6 +79,7 @@ def traced_shape(config: Mapping[str, Any]) -> ModelShape:
         logit_transform=any(
             getattr(text, name, None) for name in ("final_logit_softcapping", "logit_scale", "logits_scaling")
         ),
+        float32_logits=float32_logits,
         max_positions=getattr(text, "max_position_embeddings", None),
         stored_dtype=stated_dtype(config),
     )
@@ -119,7 +121,8 @@ def _layer(module: Any, config: Any, index: int, family: Family) -> Layer:
     return Layer(tuple(weights), attention, routed=routed)
 
 
-def _trace(model: Any, stack: Any) -> list[Trace]:
+def _trace(model: Any, stack: Any) -> tuple[list[Trace], bool]:
+    """Return each layer's trace, and whether the logits are float32."""
     import torch
     from torch._subclasses.fake_tensor import FakeTensorMode
 
@@ -134,10 +137,11 @@ def _trace(model: Any, stack: Any) -> list[Trace]:
             for name, buffer in module.named_buffers(recurse=False):
                 module._buffers[name] = torch.empty(buffer.shape, dtype=buffer.dtype)
         short, long = (_measure(model, stack, tokens) for tokens in (_SHORT, _LONG))
+        logits = model(input_ids=torch.zeros(1, 8, dtype=torch.long), use_cache=False).logits
     traces = []
     for (kept_short, peak_short), (kept_long, peak_long) in zip(short, long, strict=True):
         traces.append(Trace(*_split(kept_short, kept_long), *_split(peak_short, peak_long)))
-    return traces
+    return traces, logits.dtype == torch.float32
 
 
 def _split(short: int, long: int) -> tuple[int, int]:

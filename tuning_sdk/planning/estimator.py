@@ -51,7 +51,7 @@ def estimate_memory(
     """Estimate the memory of tuning on each device, from the model's config alone.
 
     Args:
-        model: A Hub id, a model's folder, its config.json or the content of that. Pre-quantized weights count as stored.
+        model: A Hub id, a folder, a config.json or its content. Pre-quantized weights count as stored.
         max_context_length: The tokens in each example.
         micro_batch_size: The examples in one forward pass on one device.
         accelerator_type: `None` stands for a CPU.

@@ -157,7 +157,7 @@ class MemoryModel:
             return "loss", activations + tokens * shape.hidden_size * width, logits, buffers, 0
         softmax = 2 * FLOAT * min(labels, kernels.softmax_rows) * shape.vocab_size
         if self.ours and not self.style.fused:  # the model makes all its logits, and the loss their gradient
-            logits = (2 + capped) * labels * shape.vocab_size * width + softmax
+            logits = (2 + capped) * labels * shape.vocab_size * (FLOAT if shape.float32_logits else width) + softmax
             return "loss", activations + self.full * labels * self.stream, logits, buffers, 0
         logits = min(labels, kernels.logit_rows) * shape.vocab_size * width + softmax
         return "loss", activations + 2 * labels * self.stream, logits, buffers, self.full * self.sizes.table * width
@@ -213,8 +213,10 @@ class MemoryModel:
             tables = 3 if self.shape.tied_embeddings else 1 + bool(root)
             summing = root + first.values * FLOAT if root else 0
             moments.append(("backward", hidden, 0, summing, tables * sizes.table * self.width))
-            if root:
-                moments.append(("backward", 0, 0, sizes.outer * FLOAT, sizes.outer * self.width))
+            if root:  # the gradients are copied to be summed. The embedding's is still held when the sum arrives.
+                copy = sizes.outer * FLOAT
+                moments.append(("backward", 0, 0, copy, sizes.outer * self.width))
+                moments.append(("backward", 0, 0, copy + copy // shards, sizes.table * self.width))
         return moments
 
     def _update(self, shards: int) -> _Moment:

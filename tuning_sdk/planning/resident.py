@@ -3,14 +3,18 @@
 The sizes here were measured on Linux with glibc; benchmarks/cpu_memory.py checks them against real jobs.
 """
 
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 from tuning_sdk.planning.footprint import FLOAT, Footprint
 
 _MIB = 2**20
 _IMPORTS_BYTES = 430 * _MIB
+_CUDA_LIBRARIES_BYTES = 350 * _MIB  # which a CUDA build of torch loads even with no GPU; a judgement
 _BITSANDBYTES_BYTES = 30 * _MIB
-_DISTRIBUTED_BYTES = 100 * _MIB
+_DISTRIBUTED_BYTES = 130 * _MIB
 # oneDNN builds kernels for each new shape of product: in the first pass, in each later one, and at most.
 _KERNEL_BYTES = (80 * _MIB, 20 * _MIB, 225 * _MIB)
 _FLOAT32_KERNEL_BYTES = 60 * _MIB  # only arranged weights go through oneDNN then
@@ -26,10 +30,16 @@ class DataUse(NamedTuple):
     passes: int | None = None  # forward passes in the whole job
 
 
+@cache
+def _torch_has_cuda() -> bool:
+    spec = find_spec("torch")
+    return bool(spec and spec.origin and any(Path(spec.origin).parent.glob("lib/*torch_cuda.*")))
+
+
 def resident_bytes(sizes: Footprint, dtype: str, shards: int, passing: int, data: DataUse) -> int:
     """`passing` is the most that a step holds beyond the lasting state."""
     shape, width = sizes.shape, sizes.width
-    lasting, runtime = sum(sizes.sharded(shards).state), _IMPORTS_BYTES
+    lasting, runtime = sum(sizes.sharded(shards).state), _IMPORTS_BYTES + _CUDA_LIBRARIES_BYTES * _torch_has_cuda()
     matrices = width * sum(n * w.size for layer, n in shape.distinct_layers for w in layer.weights if w.adapted)
     frozen_in_place = not sizes.full and shards == 1
     arranged = frozen_in_place and not sizes.quantization and shape.family.fast_path and matrices <= MOST_ARRANGED_BYTES
@@ -40,8 +50,8 @@ def resident_bytes(sizes: Footprint, dtype: str, shards: int, passing: int, data
         runtime += min(most, first + later * (data.passes - 1)) if data.passes else most
     elif arranged:
         runtime += _FLOAT32_KERNEL_BYTES
-    if shards > 1:  # gloo works on a copy of what it sends
-        runtime += _DISTRIBUTED_BYTES + max(sizes.outer, sizes.largest_layer) * (FLOAT if sizes.full else width)
+    if shards > 1:  # gloo works on a copy of what it sends, and FSDP's buffers leave holes as large in the heap
+        runtime += _DISTRIBUTED_BYTES + 2 * max(sizes.outer, sizes.largest_layer) * (FLOAT if sizes.full else width)
     if sizes.quantization:
         runtime += _BITSANDBYTES_BYTES
     if frozen_in_place and shape.stored_dtype == dtype and not shape.tied_embeddings and data.highest_token:

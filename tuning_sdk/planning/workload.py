@@ -54,9 +54,8 @@ class Workload(Frozen):
 
     def with_evaluation(self, longest: int) -> Self:
         """Make room for held-out examples, of which the longest has `longest` tokens."""
-        if longest <= self.longest:
-            return self
-        return self.model_copy(update={"longest": longest, "most_labels": self.most_labels + longest})
+        labels = self.most_labels + (longest if longest > self.longest else 0)
+        return self.model_copy(update={"longest": max(longest, self.longest), "most_labels": labels, "passes": None})
 
     def cut_to(self, length: int) -> Self:
         """Return a bound on the workload if no sequence were longer than `length`."""
