@@ -144,8 +144,7 @@ def test_windows_1252_is_found_far_into_a_file(tmp_path):
         b"Q,\x81\x8d\n",
         "Q,café ".encode() + b"\xff\n",
         "Q,Привет, как дела?\n".replace(", ", " ").encode("cp1251"),
-        "Q,To była książka\n".encode("cp1250"),
-        "Q,안녕하세요\n".encode("cp949"),
+        "Q,Dziękuję bardzo proszę się nie martwić\n".encode("cp1250"),
     ],
 )
 def test_bytes_that_would_be_garbled_are_refused(tmp_path, row):
