@@ -28,5 +28,6 @@ def with_defaults(environment: Mapping[str, str]) -> dict[str, str]:
 
 def restart_with_defaults() -> None:
     """Replace this process with the same command, unless it has all the settings already."""
-    if not _DEFAULTS.keys() <= os.environ.keys():
+    # glibc removes its own variable for a privileged interpreter, which would then start again for ever.
+    if _DEFAULTS.keys() - os.environ.keys() - {"GLIBC_TUNABLES"}:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], with_defaults(os.environ))
