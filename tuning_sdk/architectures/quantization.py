@@ -76,10 +76,10 @@ def _compressed_tensors(stated: Config, skipped: tuple[str, ...]) -> Quantizatio
         raise ModelError("quantization_config in config.json should state the weights' format in config_groups.")
     widest = max((scheme for scheme in schemes if scheme), key=lambda scheme: scheme.size("num_bits", most=16))
     bits, grouped = widest.size("num_bits"), widest.values.get("group_size") not in (None, -1)
-    group = widest.size("group_size") if grouped else _block(widest.values.get("block_structure"))
+    sharing = widest.size("group_size") if grouped else _block(widest.values.get("block_structure"))
     scale = 1 if bits == 4 and widest.values.get("type") == "float" else 2  # 4-bit floats have 8-bit scales
     zero_point = 0 if widest.flag("symmetric", True) else bits / 8
-    return Quantization("compressed-tensors", bits, group, scale + zero_point, skipped=skipped)
+    return Quantization("compressed-tensors", bits, sharing, scale + zero_point, skipped=skipped)
 
 
 def _block(dims: object) -> int | None:

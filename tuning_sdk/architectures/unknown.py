@@ -156,7 +156,9 @@ def _measure(model: Any, stack: Any, tokens: int) -> list[tuple[int, int]]:
 
     from tuning_sdk.architectures.ledger import Ledger, gpu_kernels
 
-    ledger, floors, peaks = Ledger(), [], {}
+    ledger = Ledger()
+    floors: list[int] = []
+    peaks: dict[int, int] = {}
 
     def mark(hidden: Any) -> None:
         index = len(floors)

@@ -99,8 +99,10 @@ class Footprint:
 
     @property
     def saving_bytes(self) -> int:
-        """The host's memory for the result. A whole model is put together there."""
-        return self.shape.weights_bytes(self.width) + self.largest * FLOAT if self.full else 2 * self.trained * FLOAT
+        """The host's memory for the result. A whole model is put together there, and its experts are copied apart."""
+        if not self.full:
+            return 2 * self.trained * FLOAT
+        return self.shape.weights_bytes(self.width) + self.experts * self.width + self.largest * FLOAT
 
     def host_bytes(self, workers: int) -> int:
         """Only the first worker reads and writes weights, so only the runtime grows with their number."""

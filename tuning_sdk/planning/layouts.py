@@ -73,7 +73,8 @@ def fastest_layout(job: Job, devices: Devices) -> Fit:
     """Search micro-batch size, recomputation and sharding. A tight fit is taken only if no faster layout has room."""
     search = _Search(job, devices)
     roomy = TIGHT_SHARE * devices.usable_bytes
-    found, smallest = [], []
+    found: list[tuple[float, bool, int, int]] = []
+    smallest = []
     for sharded in search.shardings:
         least = (search.required(sharded, search.budgets[-1], search.depths[-1]), sharded)
         smallest.append(least)

@@ -191,7 +191,8 @@ class Support:
             )
             fault = f"The registry has no entry for {self.name} with {setting} on a {device}"
         else:
-            fault = f"{' and '.join(min((excess for excess, _ in excesses), key=len))} for {self.name} on a {device}"
+            nearest, _ = min(excesses, key=lambda pair: len(pair[0]))
+            fault = f"{' and '.join(nearest)} for {self.name} on a {device}"
         if request.options.strict:
             raise InvalidRequestError(f"{fault}, and strict is set. Add an entry in a registry file, or drop strict.")
         logger.warning("%s. The job is planned from estimates alone.", fault)

@@ -91,7 +91,7 @@ def _market_remedies(job: Job, market: Market, cloud: Market) -> Iterator[tuple[
     kinds = {machine.accelerator_type for machine in wanted.among(market.machines)}
     kind: AcceleratorType | None = "GPU" if kinds == {"GPU"} else "TPU" if kinds == {"TPU"} else None
     unnamed = Wanted(kind, location=wanted.location, strategy=wanted.strategy)
-    other = "GPU" if kind == "TPU" else "TPU"
+    other: AcceleratorType = "GPU" if kind == "TPU" else "TPU"
     changes = {
         f'accelerator_type="{kind}" with no machine named': unnamed if kind else wanted,
         "": replace(wanted, location=None),

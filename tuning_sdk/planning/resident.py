@@ -3,6 +3,7 @@
 The sizes here were measured on Linux with glibc; benchmarks/cpu_memory.py checks them against real jobs.
 """
 
+import math
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,8 +16,9 @@ _IMPORTS_BYTES = 430 * _MIB
 _CUDA_LIBRARIES_BYTES = 350 * _MIB  # which a CUDA build of torch loads even with no GPU; a judgement
 _BITSANDBYTES_BYTES = 30 * _MIB
 _DISTRIBUTED_BYTES = 130 * _MIB
-# oneDNN builds kernels for each new shape of product: in the first pass, in each later one, and at most.
-_KERNEL_BYTES = (80 * _MIB, 20 * _MIB, 225 * _MIB)
+# oneDNN builds kernels for each new shape of product, and new shapes grow rare. These are the bytes after the first
+# pass, those added each time that the number of passes doubles, and the most.
+_KERNEL_BYTES = (75 * _MIB, 31 * _MIB, 300 * _MIB)
 _FLOAT32_KERNEL_BYTES = 60 * _MIB  # only arranged weights go through oneDNN then
 MOST_ARRANGED_BYTES = 2**28  # up to this, the trainer holds the layers' matrices once for each direction
 _HEAP_SLACK = 0.15
@@ -46,8 +48,8 @@ def resident_bytes(sizes: Footprint, dtype: str, shards: int, passing: int, data
     if arranged:
         lasting += matrices
     if width < FLOAT:
-        first, later, most = _KERNEL_BYTES
-        runtime += min(most, first + later * (data.passes - 1)) if data.passes else most
+        first, doubling, most = _KERNEL_BYTES
+        runtime += min(most, first + int(doubling * math.log2(data.passes))) if data.passes else most
     elif arranged:
         runtime += _FLOAT32_KERNEL_BYTES
     if shards > 1:  # gloo works on a copy of what it sends, and FSDP's buffers leave holes as large in the heap

@@ -44,7 +44,8 @@ class Wanted:
                 "A machines file can add one."
             )
         chips = find_chips(self.accelerator, machines) if self.accelerator else None
-        chosen, named = list(machines), []
+        chosen = list(machines)
+        named: list[str] = []
         for name in (
             "accelerator_type",
             "machine_type",
