@@ -41,7 +41,7 @@ def find_job_folder(job: str | os.PathLike[str]) -> JobFolder:
     """Return the folder of a job, given its id or the folder's own path or URI."""
     name = os.fspath(job)
     is_id = re.fullmatch(r"[a-z][a-z0-9-]*", name)
-    for place in [*(root / name for root in _roots() if is_id), name]:
+    for place in [*(root / name for root in _roots() if is_id), *_trial_folders(name), name]:
         if (folder := JobFolder(place)).record.is_file():
             return folder
     hint = did_you_mean(name, (child.name for root in _roots() for child in root.children()))
@@ -49,6 +49,16 @@ def find_job_folder(job: str | os.PathLike[str]) -> JobFolder:
         f'There is no job "{name}" in {" or ".join(map(str, _roots()))}.{hint} '
         "To find a job on Vertex AI, first name its project and staging bucket."
     )
+
+
+def _trial_folders(job_id: str) -> list[Location]:
+    """A sweep's trial lies in the sweep's folder, under a name that begins with the number that ends its id."""
+    if not (match := re.fullmatch(r"(sweep-[0-9a-f-]+)-(\d+)", job_id)):
+        return []
+    sweeps = (locate(f"{root.uri.removesuffix('jobs')}sweeps") / match[1] for root in _roots())
+    return [
+        trial for sweep in sweeps for trial in (sweep / "trials").children() if trial.name.startswith(f"{match[2]}-")
+    ]
 
 
 def tuned_model_files(name: str | os.PathLike[str]) -> ModelFiles:

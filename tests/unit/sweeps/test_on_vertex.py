@@ -142,6 +142,8 @@ def test_the_local_trials_of_a_mixed_sweep_keep_their_data_here(rehearsal, model
     sweep = model.sweep(rows, variants=variants).run()
     assert [sweep.job(name).output_dir.startswith("gs://") for name in variants] == [False, True]
     assert not any(sweep.trials[0].data in name for name in rehearsal.buckets.contents("staging"))
+    for job in map(sweep.job, variants):
+        assert tuning_sdk.get_job(job.id).output_dir == job.output_dir
     assert sweep.job("there").wait(120).state == "succeeded"
 
 
