@@ -25,6 +25,8 @@ from tuning_sdk.request import TuningRequest
 def ranking_seconds():
     for entry in load_registry().entries:
         for length, method in ((1000, "lora"), (2000, "qlora"), (4000, "full")) if entry.runtimes else ():
+            if method not in entry.runtimes[0].methods:
+                continue
             shape, request = (
                 ModelShape.from_config(entry.config),
                 TuningRequest(max_context_length=length, method=method),

@@ -330,7 +330,8 @@ def _falcon(config: Config, index: int) -> Layer:
         *linear("mlp.dense_4h_to_h", hidden, width, bias),
         *vectors(hidden, *norms, *(f"{name}.bias" for name in norms)),
     )
-    return Layer(weights, Attention(heads, kv_heads, dim, dim), mlp=Mlp(width, gated=False))
+    marked = tuple(weight._replace(subclassed=weight.kind == "linear") for weight in weights)
+    return Layer(marked, Attention(heads, kv_heads, dim, dim), mlp=Mlp(width, gated=False))
 
 
 DECODERS: dict[str, Callable[[Config, int], Layer]] = {

@@ -13,6 +13,7 @@ class Weight(NamedTuple):
     dims: tuple[int, ...]
     kind: Literal["linear", "experts", "embedding", "other"] = "other"
     adapted: bool = False  # LoRA adapts it
+    subclassed: bool = False  # its module is a subclass of nn.Linear, which bitsandbytes leaves alone
 
     @property
     def size(self) -> int:

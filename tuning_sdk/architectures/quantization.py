@@ -23,6 +23,8 @@ class Quantization:
     skipped: tuple[str, ...] = ()  # parts of module names that stay unquantized
 
     def covers(self, weight: Weight) -> bool:
+        if weight.subclassed and self.method == "bitsandbytes":
+            return False
         return weight.kind in self.kinds and not any(f".{part}." in f".{weight.name}." for part in self.skipped)
 
     def bytes_of(self, weight: Weight) -> int:

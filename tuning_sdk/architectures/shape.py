@@ -12,7 +12,7 @@ from tuning_sdk.architectures.decoders import DECODERS, nemotron_blocks
 from tuning_sdk.architectures.families import Family, family_of
 from tuning_sdk.architectures.layers import Layer, Weight, vectors
 from tuning_sdk.architectures.quantization import Quantization, read_quantization
-from tuning_sdk.architectures.towers import VISION_TOWERS, audio_tower
+from tuning_sdk.architectures.towers import VISION_TOWERS, audio_tower, position_table
 from tuning_sdk.errors import ModelError
 
 _TIED_BY_DEFAULT = ("gemma", "gemma2", "gemma3_text", "gemma4_text", "smollm3", "falcon")
@@ -39,6 +39,7 @@ class ModelShape:
     outer_weights: tuple[Weight, ...]  # the text model's, outside its layers; a tied head is not repeated
     tied_embeddings: bool
     tower_parameters: int = 0  # vision and audio
+    tower_table: int = 0  # those of them in a table of two rows, which shards badly
     quantization: Quantization | None = None
     logit_transform: bool = False  # logits are scaled or capped after the head
     float32_logits: bool = False  # the stock model widens them
@@ -88,6 +89,7 @@ class ModelShape:
             outer_weights=_outer_weights(text, text_type, tied),
             tied_embeddings=tied,
             tower_parameters=_towers(outer, text.hidden) if model_type in VISION_TOWERS else 0,
+            tower_table=position_table(outer),
             quantization=read_quantization(outer) or read_quantization(text),
             logit_transform=text_type == "granite" or text.flag("final_logit_softcapping", text_type == "gemma2"),
             float32_logits=text_type == "nemotron_h",

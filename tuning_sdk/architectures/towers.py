@@ -41,6 +41,12 @@ VISION_TOWERS: dict[str, Callable[[Config, int], int]] = {
 }
 
 
+def position_table(outer: Config) -> int:
+    """Count Gemma 4's image positions: one row for each axis."""
+    vision = outer.nested("vision_config") if outer.values.get("model_type") == "gemma4" else None
+    return 2 * vision.size("position_embedding_size") * vision.hidden if vision else 0
+
+
 def audio_tower(audio: Config, text_hidden: int) -> int:
     """Count Gemma 4's conformer, which its small models have."""
     hidden, outputs = audio.hidden, audio.size("output_proj_dims")

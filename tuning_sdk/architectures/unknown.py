@@ -104,9 +104,8 @@ def _layer(module: Any, config: Any, index: int, family: Family) -> Layer:
         path, dims = name.removesuffix(".weight"), tuple(parameter.shape)
         owner = module.get_submodule(name.rpartition(".")[0])
         if name.endswith(".weight") and isinstance(owner, nn.Linear | Conv1D):
-            weights.append(
-                Weight(path, dims[::-1] if isinstance(owner, Conv1D) else dims, "linear", family.adapts(path))
-            )
+            dims = dims[::-1] if isinstance(owner, Conv1D) else dims
+            weights.append(Weight(path, dims, "linear", family.adapts(path), type(owner) not in (nn.Linear, Conv1D)))
         elif len(dims) == 3 and "expert" in name:
             weights.append(Weight(path, dims, "experts"))
             routed = Mlp(min(dims[1:]), experts=dims[0], active=getattr(config, "num_experts_per_tok", None) or dims[0])

@@ -278,7 +278,8 @@ models:
     hub_ids: [tiiuae/falcon-40b]
     config: {model_type: falcon, num_hidden_layers: 60, hidden_size: 8192, num_attention_heads: 128,
              vocab_size: 65024, new_decoder_architecture: true, num_kv_heads: 8, dtype: bfloat16}
-    runtimes: [*plain_gpu]
+    runtimes:
+      - {<<: *plain_gpu, methods: [lora, full]}
 
   - name: gpt-oss 20B
     hub_ids: [openai/gpt-oss-20b]

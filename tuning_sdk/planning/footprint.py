@@ -62,7 +62,9 @@ class Footprint:
     def sharded(self, shards: int) -> Sharded:
         if shards not in self._sharded:
             counts = [count for _, count in self.shape.distinct_layers]
-            outer = self._unit((*self.shape.outer_weights, Weight("tower", (self.tower,))), shards)
+            table = min(self.shape.tower_table, self.tower)
+            tower = Weight("tower", (self.tower - table,)), Weight("positions", (2, table // 2))
+            outer = self._unit((*self.shape.outer_weights, *tower), shards)
             layers = tuple(self._unit(layer.weights, shards) for layer, _ in self.shape.distinct_layers)
             stored = outer.stored + sum(count * unit.stored for count, unit in zip(counts, layers, strict=True))
             trained = (stored // self.width - self.tower) if self.full else self.trained
@@ -113,7 +115,13 @@ footprint = lru_cache(maxsize=256)(Footprint)
 
 
 @lru_cache(maxsize=256)
-def disk_bytes(shape: ModelShape, trained: int, full: bool) -> int:
-    """Count the download, two checkpoints while one replaces the other, the best weights and the result."""
+def disk_bytes(shape: ModelShape, trained: int, full: bool, local: bool = True) -> int:
+    """Count the download, the result, two checkpoints while one replaces the other, and the best weights.
+
+    On their way to Cloud Storage, checkpoints pass through the disk a file at a time.
+    """
     download = shape.weights_bytes(FLOAT if shape.stored_dtype == "float32" else 2, shape.quantization)
-    return download + trained * (2 * 3 + 1) * FLOAT + (shape.weights_bytes() if full else trained * FLOAT)
+    checkpoints = trained * (2 * 3 + 1) * FLOAT
+    if not local:
+        checkpoints = min(checkpoints, 2 * GIB + shape.vocab_size * shape.hidden_size * FLOAT)
+    return download + checkpoints + (shape.weights_bytes() if full else trained * FLOAT)

@@ -54,11 +54,9 @@ def plan_job(
         CostLimitError: every machine that fits costs more than `max_cost_usd`.
         QuotaError: machines fit, but the project has quota for none of them.
     """
-    if shape.quantization:
-        raise ModelError(
-            f"The model's weights are quantized ({shape.quantization.method}), and the trainer starts from unquantized "
-            'ones. Name the original model, with method="qlora" to train it in 4 bits.'
-        )
+    # Without data nothing can be submitted, so there a quantized model is quoted, with a note.
+    if shape.quantization and (examples is not None or request.method == "full"):
+        raise ModelError(_quantized(shape))
     local, overrides = backend == "local", request.pipeline_parameters
     here = local_share(request, Pinned.of(overrides), cpu_threads) if local else None
     workload = _workload(request, examples)
@@ -73,11 +71,15 @@ def plan_job(
     registry = load_registry(request.options.registry_file)
     support = registry.support_for(shape)
     listed = with_clusters(catalog(request.options.machines_file))
-    cloud = Market(listed, Wanted(location=DEFAULT_LOCATION), schedule.timed_steps, support, local=False)
+    cloud = Market(
+        listed, Wanted(location=DEFAULT_LOCATION), schedule.timed_steps, support, local=False, saves=schedule.saves
+    )
     if here:
-        market = Market([here], Wanted(), schedule.timed_steps, support, local=True)
+        market = Market([here], Wanted(), schedule.timed_steps, support, local=True, saves=schedule.saves)
     else:
-        market = Market(listed, _wanted(request, location), schedule.timed_steps, support, local=False)
+        market = Market(
+            listed, _wanted(request, location), schedule.timed_steps, support, local=False, saves=schedule.saves
+        )
     ranking = market.rank(job)
     if not ranking.offers:
         raise nothing_fits(job, market, ranking, cloud)
@@ -126,6 +128,14 @@ def plan_job(
         rejected=tuple(Rejection(name=m.name, label=m.label, reason=why) for m, why in rejected),
         notes=(*notes, str(advice)) if advice.fit == "tight" else tuple(notes),
         pipeline_parameters=checked.model_dump(),
+    )
+
+
+def _quantized(shape: ModelShape) -> str:
+    assert shape.quantization
+    return (
+        f"The model's weights are quantized ({shape.quantization.method}), and the trainer starts from unquantized "
+        'ones. To tune it, name the original model, with method="qlora" to train in 4 bits.'
     )
 
 
@@ -183,6 +193,8 @@ def _rented(overrides: dict[str, Any]) -> dict[str, Any]:
 
 def _notes(request: TuningRequest, job: Job, quote: Quote, measured: bool) -> list[str]:
     shape, kind, notes = job.shape, quote.machine.accelerator_type, []
+    if shape.quantization:
+        notes.append(f"This plan is a quote only, for the weights as stored. {_quantized(shape)}")
     if shape.max_positions and job.workload.longest > shape.max_positions:
         notes.append(f"The model reads at most {shape.max_positions:,} tokens, so tuning refuses longer examples.")
     if not shape.family.fast_path:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tuning_sdk.architectures import ModelShape
+from tuning_sdk.planning.speed import Saves
 from tuning_sdk.request import Method, TuningRequest
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Schedule:
 
     parameters: dict[str, Any]
     timed_steps: float
+    saves: Saves
     notes: tuple[str, ...]
 
 
@@ -67,4 +69,11 @@ def resolve_schedule(
         "lora_alpha": options.lora_alpha or _LORA_ALPHA,
         "evaluation_interval": interval,
     }
-    return Schedule(parameters, timed, tuple(notes))
+    every = request.pipeline_parameters.get("checkpoint_interval_steps")
+    selects = request.tuning_evaluation_spec.enable_checkpoint_selection and interval
+    saves = Saves(
+        checkpoints=steps // every if every else None,
+        interval_seconds=request.pipeline_parameters.get("checkpoint_interval_seconds", Saves().interval_seconds),
+        best_weights=math.ceil(steps / interval) if selects else 0,
+    )
+    return Schedule(parameters, timed, saves, tuple(notes))

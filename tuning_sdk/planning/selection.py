@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from tuning_sdk.accelerators import AcceleratorType, Machine, Strategy, find_chips
+from tuning_sdk.architectures import NF4
 from tuning_sdk.errors import InvalidRequestError, did_you_mean
 from tuning_sdk.planning.advice import TIGHT_SHARE
 from tuning_sdk.planning.footprint import disk_bytes
@@ -12,7 +13,7 @@ from tuning_sdk.planning.job import Devices, Job
 from tuning_sdk.planning.layouts import Fit, engine_and_dtype, fastest_layout
 from tuning_sdk.planning.plan import Quote
 from tuning_sdk.planning.registry import Support
-from tuning_sdk.planning.speed import overhead_seconds
+from tuning_sdk.planning.speed import Saves, overhead_seconds, saving_seconds
 from tuning_sdk.units import gib
 
 Quota = Mapping[str, int] | Literal["default"] | None
@@ -112,6 +113,7 @@ class Market:
     timed_steps: float
     support: Support
     local: bool
+    saves: Saves = Saves()  # noqa: RUF009 - a tuple
 
     def rank(self, job: Job) -> Ranking:
         """Try the job on every machine that is as named."""
@@ -156,7 +158,8 @@ class Market:
         measured = self.support.measured_speed(job, machine, fit.layout) if self.support.has_measurements else None
         if measured:
             step, overhead = step * measured.step_factor, measured.overhead_seconds or overhead
-        seconds = overhead + step * self.timed_steps
+        training = step * self.timed_steps
+        seconds = overhead + training + saving_seconds(job, self.saves, training, self.local)
         usd = 0.0 if self.local else seconds / 3600 * machine.prices[self.wanted.strategy].usd_per_hour
         return Offer(machine, fit, step, overhead, seconds, usd, measured is not None)
 
@@ -164,7 +167,7 @@ class Market:
         low, high = _ESTIMATED_RANGE if offer.machine.accelerator_type else _LOCAL_CPU_RANGE
         if offer.measured:
             low, high = _MEASURED_RANGE
-        disk = disk_bytes(job.shape, job.trainable_parameters, job.method == "full")
+        disk = disk_bytes(job.shape, job.trainable_parameters, job.method == "full", self.local)
         price = offer.machine.prices.get(self.wanted.strategy)
         return Quote(
             machine=offer.machine,
@@ -192,8 +195,16 @@ def cannot_run(job: Job, devices: Devices) -> str:
         return f"it has {devices.number} devices, and device_count is {pinned.device_count}"
     if devices.kind and dtype == "bfloat16" and not devices.bf16:
         return "it has no bfloat16"
+    if (
+        job.method == "qlora"
+        and not shape.quantization
+        and not any(NF4.covers(w) for layer, _ in shape.distinct_layers for w in layer.weights)
+    ):
+        return f"QLoRA can't quantize the layers of a {shape.model_type} model"
     if engine == "torch":
         return ""
+    if shape.quantization:
+        return "the TPU engine does not run quantized weights"
     if job.method == "qlora":
         return "QLoRA's 4-bit kernels do not run on a TPU"
     if not shape.family.on_tpu:

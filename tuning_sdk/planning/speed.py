@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from typing import NamedTuple
 
 from tuning_sdk.architectures import NF4, ModelShape
 from tuning_sdk.pipeline.parameters import Dtype, Engine
@@ -101,6 +102,21 @@ def _per_token(job: Job, width: int) -> tuple[int, int, float, int, int, int]:
         weights,
         shape.weights_bytes(width) - weights,
     )
+
+
+class Saves(NamedTuple):
+    """What a job writes while it trains."""
+
+    checkpoints: int | None = None  # `None` if they are paced by time
+    interval_seconds: float = 300.0
+    best_weights: int = 0  # at most one for each evaluation
+
+
+def saving_seconds(job: Job, saves: Saves, training_seconds: float, local: bool) -> float:
+    """Return the time that training waits for checkpoints: each is the weights and two moments, in float32."""
+    one = 12 * job.trainable_parameters / (_LOAD_BYTES_PER_SECOND if local else _TRANSFER_BYTES_PER_SECOND)
+    paced = training_seconds // max(saves.interval_seconds, 10 * one)  # the trainer spaces slow ones out
+    return one * ((paced if saves.checkpoints is None else saves.checkpoints) + saves.best_weights / 3)
 
 
 def machine_start_seconds(shape: ModelShape) -> float:

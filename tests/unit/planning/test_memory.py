@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import memory_traces
-from tests.unit.planning.planned import MEDIUM, plan
+from tests.unit.planning.planned import MEDIUM, plan, random_examples
 from tuning_sdk import estimate_memory
 from tuning_sdk.architectures import ModelShape
 from tuning_sdk.errors import InvalidRequestError, ModelError
@@ -38,7 +38,7 @@ GPT_NEOX = {
         ("Mixtral 8x7B", {"method": "lora", "device_count": 16}),
         ("Qwen3 30B-A3B", {"method": "lora", "length": 32768, "rows": 1}),
         ("DeepSeek-V2-Lite", {"method": "full"}),
-        ("Falcon 40B", {"method": "lora", "recomputed_layers": 1}),
+        ("Falcon 40B", {"method": "qlora", "recomputed_layers": 1}),
     ],
 )
 def test_the_peak_is_that_of_the_trainers_own_step(model, changes):
@@ -74,7 +74,7 @@ def test_an_unknown_architecture_gets_no_default_dimension():
 def test_without_torch_an_unknown_architecture_is_refused_with_advice(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ModelError, match=r"With torch installed it is traced.*\[train\]"):
-        ModelShape.from_config(GPT_NEOX)
+        ModelShape.from_config(GPT_NEOX | {"vocab_size": 1000})
 
 
 def test_the_peak_is_the_largest_phase_and_its_parts_add_up():
@@ -97,11 +97,12 @@ def test_each_recipe_choice_moves_the_peak_by_its_own_term():
     assert peak("lora", 16384, loss="chunked", adapter_dropout=0.1) > peak("lora", 16384, loss="chunked")
 
 
-def test_prequantized_weights_are_estimated_as_stored_but_not_planned():
+def test_prequantized_weights_are_estimated_as_stored_and_quoted_but_not_tuned():
     config = listed_config(MEDIUM) | {"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128}}
     assert estimate_memory(config, max_context_length=512).weights_bytes / GIB == pytest.approx(5.76, abs=0.05)
     with pytest.raises(ModelError, match=r'quantized \(awq\).*method="qlora"'):
-        plan(config)
+        plan(config, examples=random_examples())
+    assert any("quote only" in note for note in plan(config).notes)
 
 
 @pytest.mark.parametrize(

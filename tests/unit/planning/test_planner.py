@@ -195,9 +195,21 @@ def test_evaluation_adds_time_and_its_longest_example_counts():
     assert 0 < both.pipeline_parameters["evaluation_interval"] <= both.pipeline_parameters["train_steps"] // 3
 
 
-def test_the_boot_disk_holds_the_model_and_its_checkpoints():
+def test_the_boot_disk_holds_the_model_and_the_result():
     lora, full = (plan(LARGE, method=method).pipeline_parameters["boot_disk_gb"] for method in ("lora", "full"))
-    assert 141 < lora < 400 < full
+    assert 141 < lora < 2 * 141 < full < 500
+
+
+def test_the_time_and_the_timeout_count_checkpoints():
+    settings = {"method": "full", "machine_type": "a2-ultragpu-4g", "train_steps": 100}
+    paced, each_step = plan(**settings), plan(**settings, pipeline_parameters={"checkpoint_interval_steps": 1})
+    assert each_step.duration_seconds > 20 * paced.duration_seconds
+    assert each_step.pipeline_parameters["timeout_seconds"] > each_step.duration_seconds
+
+
+def test_qlora_is_refused_where_it_would_quantize_nothing():
+    with pytest.raises(NoMachineFitsError, match=r'(?s)can.t quantize.*method="lora" fits'):
+        plan("tiiuae/falcon-40b", method="qlora", accelerator_type="GPU")
 
 
 def test_a_plan_says_what_is_untested_or_slow():
