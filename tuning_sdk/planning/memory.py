@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 from tuning_sdk.architectures import ModelShape
@@ -90,7 +90,8 @@ class MemoryModel:
         self.kinds = []
         for number in range(len(numbers)):
             indices = [index for index, kind in enumerate(order) if kind == number]
-            below, above = ({order[min(max(index + step, 0), len(order) - 1)] for index in indices} for step in (-1, 1))
+            below = {first for first, second in pairwise(order) if second == number}
+            above = {second for first, second in pairwise(order) if first == number}
             self.kinds.append(_Kind(indices, layer_memory(shape, indices[0], self.style), below, above))
         self.kept_before = [0, *accumulate(self.kinds[kind].memory.kept for kind in order)]
         self._required: dict[tuple[int, int, int], int] = {}
@@ -176,8 +177,8 @@ class MemoryModel:
         hoards = sharded and self.recipe.fsdp_version == 1 and not self.full
         for kind, (stored, parameters) in zip(self.kinds, units.layers, strict=True):
             indices, memory = kind.indices, kind.memory
-            neighbour = max([units.layers[other].stored for other in kind.below]) if sharded else 0
-            summed = max([units.layers[other].values for other in kind.above]) * FLOAT if reduces else 0
+            neighbour = max([units.layers[other].stored for other in kind.below], default=0) if sharded else 0
+            summed = max([units.layers[other].values for other in kind.above], default=0) * FLOAT if reduces else 0
             # The last of a kind holds most activations, recomputed or not, and the first holds most gradients.
             fullest = {indices[-1], indices[max(bisect_left(indices, recomputed) - 1, 0)]}
             if reduces:
