@@ -27,6 +27,10 @@ class ModelFiles:
         self, reference: str | os.PathLike[str], revision: str | None = None, *, hub_only: bool = False
     ) -> None:
         """With `hub_only`, the name comes from a stranger: it never means a path, nor tells whether one exists."""
+        if not isinstance(reference, str | os.PathLike):
+            raise ModelError(
+                f'The model should be a folder or a Hub id such as "Qwen/Qwen3-8B"; got {reference!r:.80}.'
+            )
         text = os.fspath(reference)
         if hub_only and (not _HUB_ID.fullmatch(text) or ".." in text):
             raise ModelError(f'"{text}" is not a Hub id such as "Qwen/Qwen3-8B".')
@@ -90,6 +94,10 @@ class ModelFiles:
     def config(self) -> dict[str, Any]:
         """The content of `config.json`; for an adapter, that of its base model."""
         if (config := (self.base or self).read_json("config.json")) is None:
+            if not self.on_hub and self.find("job.json"):
+                raise ModelError(
+                    f"{self.reference} is a job's folder. Open it with get_tuned_model, or name its model/."
+                )
             raise ModelError(
                 f"{self.reference} has no config.json, so it is not a transformers model. If it is a GGUF export, "
                 "which is for inference only, name the model that it was made from."

@@ -48,6 +48,9 @@ def init(
     What the program gave `aiplatform.init` or `vertexai.init` counts too; values given here win.
     """
     given = {name: value for name, value in locals().items() if value is not None}
+    for name, value in given.items():
+        if name != "credentials" and not isinstance(value, str):
+            raise InvalidRequestError(f"{name} should be text; got {value!r:.80}.")
     if project is not None and not re.fullmatch(r"[a-z0-9][a-z0-9.:-]*", project):
         raise InvalidRequestError(f'project should be a project id such as "my-project"; got {project!r}.')
     if api_transport not in (None, "grpc", "rest"):

@@ -57,3 +57,8 @@ def test_a_folder_without_weights_is_planned_for_but_not_tuned(tiny_model, tmp_p
     assert model.plan_tuning(ROWS).total_parameters > 0
     with pytest.raises(ModelError, match="no safetensors weights"):
         model.tune_model(ROWS)
+
+
+def test_a_model_name_that_is_not_text_is_refused():
+    with pytest.raises(ModelError, match="got None"):
+        TextGenerationModel.from_pretrained(None)

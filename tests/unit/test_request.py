@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tuning_sdk import TuningError
+from tuning_sdk import TuningError, settings
 from tuning_sdk.errors import DatasetError
 from tuning_sdk.language_models import (
     ChatModel,
@@ -117,3 +117,9 @@ def test_an_overridden_model_is_the_one_planned_for(tiny_model):
 def test_an_error_survives_pickling():
     copy = pickle.loads(pickle.dumps(DatasetError("no answer", line=3)))
     assert (str(copy), copy.line) == ("no answer", 3)
+
+
+@pytest.mark.parametrize("name", ["project", "location", "staging_bucket"])
+def test_a_setting_that_is_not_text_is_refused(name):
+    with pytest.raises(ValueError, match=f"{name} should be text"):
+        settings.init(**{name: 123456})

@@ -3,7 +3,7 @@
 import click
 
 from tuning_sdk.cli.options import cloud_options
-from tuning_sdk.cli.output import console, json_option, print_json, printable, table
+from tuning_sdk.cli.output import json_option, print_json, print_table, printable
 from tuning_sdk.deployment import Deployment, get_deployment, list_deployments
 from tuning_sdk.deployment.base import DeploymentSummary
 from tuning_sdk.units import usd
@@ -24,8 +24,10 @@ def list_all(as_json: bool) -> None:
     summaries = [deployment.summary() for deployment in list_deployments()]
     if as_json:
         print_json(summaries)
+    elif summaries:
+        print_table(_COLUMNS, map(_row, summaries), spare=("Base URL", "Model"))
     else:
-        console().print(table(_COLUMNS, map(_row, summaries)) if summaries else "There are no deployments.")
+        click.echo("There are no deployments.")
 
 
 @command.command()
@@ -53,8 +55,9 @@ def show_deployment(deployment: Deployment, as_json: bool) -> None:
         return
     rows = [(name, value) for name, value in zip(_COLUMNS, _row(summary), strict=True) if value]
     logs = [("Logs", deployment.folder.path)] if summary.backend == "local" else []
-    console().print(table(("", ""), [*rows, *logs, ("To remove", f"tuning-sdk deployments remove {summary.name}")]))
-    # Not through rich, which would break a long command over lines.
+    # Not through rich, which would break a long address or command over lines.
+    for name, value in [*rows, *logs, ("To remove", f"tuning-sdk deployments remove {summary.name}")]:
+        click.echo(printable(f"{name:<11}{value}"))
     if remote := [replica for replica in summary.replicas if not replica.local]:
         folder = deployment.folder.path / "model"
         click.echo(printable(f"\n# The other hosts need {folder} at the same path. To copy it, follow links."))

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tuning_sdk.cli.options import cloud_options, model_options, open_model
-from tuning_sdk.cli.output import console, json_option, print_json, printable, table
+from tuning_sdk.cli.output import json_option, print_json, print_table, printable
 from tuning_sdk.generation import GenerationConfig
 from tuning_sdk.request import TuningRequest
 
@@ -46,7 +46,7 @@ def command(
             [label, *(style.format(values[measure]) for values in scores.values())]
             for measure, (label, style) in _MEASURES.items()
         ]
-        console().print(table(["", *scores], rows, title=f"Examples: {len(evaluation.records):,}", right=list(scores)))
+        print_table(["", *scores], rows, title=f"Examples: {len(evaluation.records):,}", right=list(scores))
     if output is not None:
         evaluation.save(output)
         click.echo(f"Saved the rows to {printable(output)}.", err=True)

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tuning_sdk.cli.options import cloud_options, open_model
-from tuning_sdk.cli.output import console, json_option, print_json, table
+from tuning_sdk.cli.output import json_option, print_json, print_table
 
 
 @click.command("export")
@@ -41,4 +41,4 @@ def command(
             f"{found.same_tokens} of {found.tokens} tokens alike, KL {found.divergence:.2g}" if found else "none",
         ),
     ]
-    console().print(table(["", ""], rows))
+    print_table(["", ""], rows)

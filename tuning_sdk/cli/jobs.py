@@ -25,6 +25,8 @@ def command(context: click.Context, as_json: bool) -> None:
     """
     if context.invoked_subcommand is None:
         _print_jobs(as_json)
+    elif as_json:
+        raise click.UsageError(f"--json goes after {context.invoked_subcommand}.")
 
 
 @command.command("list")

@@ -1,7 +1,6 @@
 """Options that several commands share. Those that mirror a pydantic model are made from its fields."""
 
 import functools
-import os
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -126,8 +125,9 @@ def request_arguments(values: Mapping[str, Any]) -> dict[str, Any]:
 def open_model(name: str) -> "ChatModel":
     """Open a Hub id, a model folder, a job's id or folder, or a Model Registry name."""
     from tuning_sdk.language_models import ChatModel
+    from tuning_sdk.pipeline.folder import JobFolder
 
-    is_job = re.fullmatch(r"[a-z]+-\d{8}-\d{6}-[a-z0-9-]+", name) or os.path.isfile(os.path.join(name, "job.json"))
-    if is_job or re.match(r"projects/[^/]+/locations/", name):
+    is_id = re.fullmatch(r"[a-z]+-\d{8}-\d{6}-[a-z0-9-]+", name)
+    if is_id or re.match(r"projects/[^/]+/locations/", name) or (name and JobFolder(name).record.is_file()):
         return ChatModel.get_tuned_model(name)
     return ChatModel.from_pretrained(name)

@@ -5,6 +5,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -19,6 +20,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, 
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIPE_WIDTH = 200  # so that a row stays on one line for grep
+_UNWRAPPED = 10_000
 
 
 def printable(text: str) -> str:
@@ -62,10 +64,25 @@ def print_json(value: Any) -> None:
     click.echo(json.dumps(to_jsonable_python(value, inf_nan_mode="null"), indent=2))
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], *, right: Sequence[str] = ()) -> None:
-    out = console()
+def print_table(
+    columns: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    *,
+    title: str | None = None,
+    right: Sequence[str] = (),
+    spare: Sequence[str] = (),
+) -> None:
+    """A pipe gets each row whole, on one line. A terminal too narrow for that goes without the `spare` columns."""
+    out, rows = console(), list(rows)
+    shown = table(columns, rows, title=title, right=right)
+    if not sys.stdout.isatty():
+        out.width = _UNWRAPPED
+    elif spare and out.measure(shown, options=out.options.update_width(_UNWRAPPED)).maximum > out.width:
+        kept = [name not in spare for name in columns]
+        names, cells = list(compress(columns, kept)), (list(compress(row, kept)) for row in rows)
+        shown = table(names, cells, title=title, right=right)
     with out.capture() as captured:
-        out.print(table(columns, rows, right=right))
+        out.print(shown)
     click.echo("\n".join(map(str.rstrip, captured.get().splitlines())))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from tuning_sdk.cli.options import cloud_options, model_options, open_model
-from tuning_sdk.cli.output import console, json_option, print_json, printable, table
+from tuning_sdk.cli.output import console, json_option, print_json, print_table, printable
 from tuning_sdk.planning.serving_report import ServingRecommendation, ServingReport, ServingRequest
 from tuning_sdk.units import gib, usd
 
@@ -38,10 +38,11 @@ def _show(report: ServingReport, limit: int | None) -> None:
     columns = _COLUMNS if any(r.quota_allows is not None for r in report.recommendations) else _COLUMNS[:-1]
     rows = [_row(recommendation)[: len(columns)] for recommendation in report.recommendations[:limit]]
     title = f"Serving {report.model} in {report.location or 'any region'}, concurrency {best.concurrency}"
-    out.print(table(columns, rows, title=title, right=("TP", *_COLUMNS[3:9])))
+    print_table(columns, rows, title=title, right=("TP", *_COLUMNS[3:9]), spare=("Weights", "KV cache", "Month", "Fit"))
     if hidden := len(report.recommendations) - len(rows):
         out.print(f"--all shows {hidden} more.")
-    out.print(f"\nTake {best}.\n{best.advice}")
+    sizes = f"Weights {gib(best.weights_bytes)}, KV cache {gib(best.kv_cache_bytes)}, {usd(best.usd_per_month)} a month"
+    out.print(f"\nTake {best}.\n{sizes}.\n{best.advice}")
     out.print(f"vLLM flags: {shlex.join(best.vllm_flags)}", soft_wrap=True)
     if report.troubleshoot:
         out.print(report.troubleshoot)

@@ -30,6 +30,8 @@ def read_json(stream: IO[bytes], layouts: Layouts, faults: Faults) -> Iterator[t
     values = _Scanner(read_blocks(stream, faults, newline=None), faults).values()
     for line, value in values:
         if rows := _wrapped_rows(value, layouts):
+            if not layouts.fits(value) and (shared := _fields_beside(rows, value, layouts)):
+                faults.stop(line, f'"{shared[0]}" is outside the list of rows, and would be lost. Put it in each row')
             faults.unit = "row"
             yield from enumerate(rows, 1)
             for line, _ in values:
@@ -52,6 +54,10 @@ def _wrapped_rows(value: Any, layouts: Layouts) -> list[Any] | None:
         return [{name: column[label] for name, column in value.items()} for label in labels]
     lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
     return lists[0] if len(lists) == 1 and layouts.fits(lists[0][0]) else None
+
+
+def _fields_beside(rows: list[Any], wrapper: dict[str, Any], layouts: Layouts) -> list[str]:
+    return [name for name, item in wrapper.items() if item and item is not rows and layouts.knows_any([name])]
 
 
 class _Scanner:

@@ -72,6 +72,13 @@ class Layouts:
         default_context: str | None = None,
         prompts_only: bool = False,
     ) -> None:
+        if not isinstance(columns, Mapping | None):
+            raise InvalidRequestError(
+                f'columns should be a dict such as {{"input_text": "Ticket", "output_text": "Team"}}; '
+                f"got {columns!r:.80}."
+            )
+        if not isinstance(default_context, str | None):
+            raise InvalidRequestError(f"default_context should be text; got {default_context!r:.80}.")
         self._default_context = default_context
         self._prompts_only = prompts_only
         self._required = {layout: fields[:1] if prompts_only else fields for layout, fields in LAYOUTS.items()}

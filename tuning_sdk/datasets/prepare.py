@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -18,10 +18,9 @@ from tuning_sdk.datasets.layouts import Layouts, Row
 from tuning_sdk.datasets.rendering import Passage, has_reasoning
 from tuning_sdk.datasets.sources import Source, open_source
 from tuning_sdk.errors import DatasetError, InvalidRequestError, ModelError
+from tuning_sdk.request import LongExamples
 
 logger = logging.getLogger(__name__)
-
-LongExamples = Literal["error", "drop", "cut"]
 
 _BATCH_CHARACTERS = 1 << 19
 

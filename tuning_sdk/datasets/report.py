@@ -15,9 +15,10 @@ from tuning_sdk.datasets.examples import Examples, TokenSequence
 from tuning_sdk.datasets.faults import Faults
 from tuning_sdk.datasets.layouts import Layouts, Row
 from tuning_sdk.datasets.messages import Turn, trained_indices
-from tuning_sdk.datasets.prepare import LongExamples, prepare_examples
+from tuning_sdk.datasets.prepare import prepare_examples
 from tuning_sdk.datasets.sources import Source, open_source
 from tuning_sdk.errors import InvalidRequestError
+from tuning_sdk.request import LongExamples
 from tuning_sdk.validation import Frozen
 
 _HISTOGRAM_BINS = 10

@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import IO, Any
@@ -13,6 +14,7 @@ from tuning_sdk.datasets.values import is_missing
 
 MAX_LINES_ABOVE_HEADER = 50
 _DELIMITERS = ",\t;|"
+_RULE = re.compile(r"[|+: ]*--+[: ]*([,\t;|+][: ]*--+[: ]*)+([|+] *)?[\r\n]*")
 
 
 def header_rank(cells: Sequence[Any], layouts: Layouts) -> tuple[bool, bool, bool]:
@@ -62,6 +64,12 @@ def read_delimited(stream: IO[bytes], layouts: Layouts, faults: Faults) -> Itera
             faults.stop(1, f"there is no header in the first {MAX_LINES_ABOVE_HEADER} lines")
         return
     index, delimiter, header = max(candidates, key=lambda candidate: header_rank(candidate[2], layouts))
+    if any(_RULE.fullmatch(line[:1000]) for line in top[index + 1 : index + 2]):
+        faults.stop(
+            index + 2,
+            "a rule of dashes follows the header, as in a Markdown table or a database's printout, "
+            "whose cells are padded and not quoted. Save the data as CSV",
+        )
     # Someone who typed a space after each delimiter of the header did not mean it as text in the rows either.
     spaced = top[index].count(f"{delimiter} ") == top[index].count(delimiter) > 0 and not top[index].startswith(" ")
     reader = csv.reader(chain(top[index + 1 :], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -87,5 +95,8 @@ def _numbered(reader: Any, lines_before: int, faults: Faults) -> Iterator[tuple[
 
 def _repeats_header(cells: Sequence[Any], names: list[str]) -> bool:
     """Exports that were joined end to end have a header each."""
-    last = cells[-1]
-    return isinstance(last, str) and last == names[-1] and [str(cell).strip("\ufeff ") for cell in cells] == names
+    width = len(names)
+    if len(cells) < width or not isinstance(last := cells[width - 1], str) or names[-1] not in last:
+        return False
+    # After a byte-order mark, the first name's quotes are read as text.
+    return [str(cell).strip('\ufeff" ') for cell in cells[:width]] == names and all(map(is_missing, cells[width:]))

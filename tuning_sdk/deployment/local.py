@@ -48,9 +48,8 @@ class LocalDeployment(Deployment):
         """Return once the replicas on this machine have answered. If one can't, nothing is left behind."""
         require_extra("serve", "A local deployment", "fastapi", "uvicorn", "httpx")
         with ExitStack() as undo:
-            deployments_root().path.mkdir(parents=True, exist_ok=True)
             # A server binds its port seconds after it starts, so until then only the records say that it is taken.
-            with FileLock(deployments_root().path / ".lock"):
+            with deployments_root().writing() as root, FileLock(root / ".lock"):
                 deployment = cls(_placed(record, request))
                 deployment.folder.claim()
                 undo.callback(deployment._stop_and_delete)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from tuning_sdk.errors import InvalidRequestError, require_extra
+from tuning_sdk.errors import InvalidRequestError
 from tuning_sdk.inference.new_files import vacant
-from tuning_sdk.storage import Location
+from tuning_sdk.storage import LocalLocation, Location
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -28,8 +28,10 @@ def check_table_path(path: str | os.PathLike[str]) -> tuple[Location, Callable[[
     suffix = PurePath(target.name).suffix.lower()
     if suffix not in _WRITERS:
         raise InvalidRequestError(f"The name of {target} should end in {', '.join(_WRITERS)}.")
-    if suffix == ".xlsx":
-        require_extra("train", "Writing .xlsx", "openpyxl")
+    if isinstance(target, LocalLocation):
+        folder = next(parent for parent in target.path.parents if os.path.exists(parent))
+        if not (folder.is_dir() and os.access(folder, os.W_OK)):
+            raise InvalidRequestError(f"Can't write {target}: {folder} is not a writable folder.")
     return target, _WRITERS[suffix]
 
 

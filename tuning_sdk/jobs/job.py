@@ -9,7 +9,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from tuning_sdk.backends.selection import backend_of
-from tuning_sdk.errors import CostLimitError, DatasetError, InvalidRequestError, TuningError, WaitTimeoutError
+from tuning_sdk.errors import (
+    CostLimitError,
+    DatasetError,
+    InvalidRequestError,
+    NotFoundError,
+    TuningError,
+    WaitTimeoutError,
+)
 from tuning_sdk.jobs.state import Observation, observe
 from tuning_sdk.model_files import ModelFiles
 from tuning_sdk.pipeline.folder import JobFolder
@@ -78,7 +85,10 @@ class TuningJob(Generic[ModelT]):
 
     def observe(self) -> Observation:
         """Return the state, the worker's account and the error, all as of one moment."""
-        self.record = self.folder.read_record()  # another process may have cancelled or resumed the job
+        try:
+            self.record = self.folder.read_record()  # another process may have cancelled or resumed the job
+        except FileNotFoundError:
+            raise NotFoundError(f"Job {self.id} has been deleted, or moved from {self.output_dir}.") from None
         return observe(self.folder, self.record)
 
     def metrics(self) -> "pd.DataFrame":

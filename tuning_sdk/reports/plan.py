@@ -90,5 +90,8 @@ def _with_range(show: Callable[[float], str], value: float, limits: tuple[float,
 
 
 def _count(number: int) -> str:
-    size, suffix = next(unit for unit in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (0, "")) if number >= unit[0])
-    return f"{number / size:.3g}{suffix}" if size else str(number)
+    rounded = float(f"{number:.3g}")  # first, since 999.9M is 1B
+    size, suffix = next(
+        unit for unit in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "K"), (0, "")) if rounded >= unit[0]
+    )
+    return f"{rounded / size:.3g}{suffix}" if size else str(number)

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.unit.datasets.rows import chat, jsonl, pair, read, refusal, saved
-from tuning_sdk.datasets import faults
+from tuning_sdk.datasets import DatasetError, faults, read_conversations
 
 HEADER = "input_text,output_text\n"
 CLEAN = HEADER + "Coffee?,café\nPrice?,5 €\n"
@@ -219,7 +219,7 @@ def test_a_row_past_a_limit_is_refused(tmp_path, name, start, filler, cause):
         ("a.csv", "", "has no rows"),
         ("a.csv", HEADER + ",\n", "has no rows"),
         ("a.json", "[]", "has no rows"),
-        ("a.jsonl.gz", gzip.compress(jsonl(*ROWS).encode())[:-12], "cut off"),
+        ("a.jsonl.gz", gzip.compress(jsonl(*ROWS).encode(), mtime=0)[:-12], "cut off"),
         ("a.parquet", b"PAR1 and no more", "damaged"),
         ("a.xlsx", b"PK\x03\x04 and no more", "damaged"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "old or password-protected"),
@@ -284,3 +284,44 @@ def test_a_failed_formula_and_a_second_sheet_of_examples_are_refused(tmp_path):
     rows = [["prompt", "completion"], ["Q", "A"]]
     assert 'row 2: "completion" is the spreadsheet error' in str(refusal(workbook(tmp_path, rows, edit=break_formula)))
     assert "examples on 2 sheets" in str(refusal(workbook(tmp_path, rows, rows)))
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        '\ufeff"input_text","output_text"\r\n"{}","{}"\r\n',
+        "input_text,output_text,\n{},{},\n",
+        "input_text, output_text \n{}, {}\n",
+    ],
+)
+def test_the_second_header_of_joined_exports_is_not_an_example(tmp_path, export):
+    (path := tmp_path / "all.csv").write_bytes("".join(export.format(*row.values()) for row in ROWS).encode())
+    assert read(path) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "| question | answer |\n|:---|---:|\n| Coffee? | yes |\n",
+        " question | answer\n----------+-------\n Coffee?  | yes\n",
+        "question,answer\n--------,------\nCoffee? ,yes   \n",
+    ],
+)
+def test_the_rule_of_a_printed_table_is_not_trained_on(tmp_path, table):
+    (path := tmp_path / "table.txt").write_text(table)
+    with pytest.raises(DatasetError, match="line 2: a rule of dashes"):
+        read(path)
+
+
+def test_system_text_beside_the_list_of_rows_is_not_lost(tmp_path):
+    (path := tmp_path / "data.json").write_text(json.dumps({"context": "Be brief.", "examples": ROWS}))
+    with pytest.raises(DatasetError, match='"context" is outside the list of rows'):
+        read(path)
+    path.write_text(json.dumps({"version": 2, "context": "", "examples": ROWS}))
+    assert read(path) == EXPECTED
+
+
+@pytest.mark.parametrize("arguments", [{"columns": ["Ticket", "Team"]}, {"default_context": 5}])
+def test_a_reading_option_of_the_wrong_type_is_named(arguments):
+    with pytest.raises(ValueError, match=f"{next(iter(arguments))} should be"):
+        read_conversations(ROWS, **arguments)

@@ -61,3 +61,12 @@ def test_export_reports_its_check(run, tmp_path):
     report = json.loads(run("export", tmp_path / "whole", "--merged", "--dtype", "float16", "--json"))
 
     assert (report["merged"], report["dtype"], report["check"]["prompts"]) == (True, "float16", 3)
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_the_work(tmp_path):
+    (tmp_path / "notes").write_text("a file")
+    result = CliRunner().invoke(
+        main, ["predict", "no/model", "Hi", "--output", str(tmp_path / "notes" / "replies.csv")]
+    )
+    assert result.exit_code == 2
+    assert "is not a writable folder" in result.stderr

@@ -218,3 +218,9 @@ def test_a_stored_record_still_opens():
     assert get_deployment("old").replicas[0].port == 18016
     with pytest.raises(NotFoundError, match='Did you mean "old"'):
         get_deployment("olde")
+
+
+def test_a_home_that_cannot_be_written_is_one_clear_error(model):
+    (settings.home() / "deployments").write_text("a file")
+    with pytest.raises(tuning_sdk.TuningError, match=r"Can't write .*deployments"):
+        model.deploy()

@@ -173,6 +173,17 @@ def test_the_command_prints_a_table_or_the_same_report_as_json(sized_model):
     assert (refused.exit_code, "No serving machine holds" in refused.output) == (2, True)
 
 
+def test_the_table_keeps_its_words_whole_in_a_narrow_terminal(sized_model, monkeypatch, capsys):
+    model = sized_model()
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    main(["recommend", model.files.reference, "--all"], standalone_mode=False)
+    lines = re.sub(r"\x1b\[[\d;]*m", "", capsys.readouterr().out).splitlines()
+    for choice in model.recommend_serving().recommendations:
+        facts = (choice.machine.machine_type, choice.quantization or choice.dtype, f"{choice.max_context_length:,}")
+        assert any(all(fact in line for fact in facts) and len(line) <= 80 for line in lines)
+
+
 def test_recommending_loads_nothing_heavy(sized_model):
     script = (
         "import sys; from tuning_sdk.language_models import ChatModel;"
