@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["tuning_sdk", "tuning_sdk.*"]), "tuning_sdk.pipeline_templates"],
     package_dir={"tuning_sdk": "tuning_sdk", "tuning_sdk.pipeline_templates": "pipeline_templates"},
-    package_data={"": ["py.typed", "*.csv", "*.json", "*.yaml", "*.txt", "*.jinja"], "tuning_sdk": ["catalog/*"]},
+    package_data={"": ["py.typed", "*.csv", "*.json", "*.yaml", "*.jinja", "catalog/*", "requirements/*"]},
 )

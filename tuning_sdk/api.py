@@ -122,12 +122,13 @@ def create_app(host: str = "127.0.0.1") -> FastAPI:
     @app.post("/v1/tuning-plans", operation_id="plan_tuning")
     def tuning_plan(query: PlanQuery) -> TuningPlan:
         """Find the Vertex AI machine for a tuning job, with its memory, time and cost."""
-        if query.training_data is not None and query.model is None:
+        rows = dict(query)["training_data"]
+        if rows is not None and query.model is None:
             raise InvalidRequestError("training_data needs the model's tokenizer. Give model, a Hub id, not config.")
         arguments = query.model_dump(include={*_PLAN_FIELDS, "pipeline_parameters"}, exclude_unset=True)
         files, shape = query.opened()
         request = TuningRequest.from_arguments(arguments | {"backend": "vertex"})
-        return plan_tuning(request, shape, files, query.training_data).plan
+        return plan_tuning(request, shape, files, rows).plan
 
     @app.post("/v1/serving-recommendations", operation_id="recommend_serving")
     def serving_recommendations(query: ServingQuery) -> ServingReport:

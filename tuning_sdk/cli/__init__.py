@@ -43,9 +43,8 @@ class _Commands(click.Group):
         except TuningError as error:
             from tuning_sdk.cli.output import printable
 
-            failure = click.ClickException(printable(str(error)))
-            failure.exit_code = 2 if isinstance(error, ValueError) else 1
-            raise failure from error
+            click.echo(f"Error: {printable(str(error))}", err=True)
+            ctx.exit(2 if isinstance(error, ValueError) else 1)
         except KeyboardInterrupt as interrupt:
             click.echo("\n".join(["\nInterrupted.", *getattr(interrupt, "__notes__", [])]), err=True)
             ctx.exit(130)

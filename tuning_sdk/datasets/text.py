@@ -12,12 +12,11 @@ from tuning_sdk.datasets.faults import MAX_ROW_CHARACTERS, ROW_TOO_LARGE, Faults
 _BLOCK = 1 << 16
 _SCANNED = 1 << 28
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# A few words can't tell these apart for certain, so they are recognised only to be refused.
-_OTHER_CODE_PAGES = (
-    *("cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+# A few words can't tell these apart for certain, so text that differs from Windows-1252's is refused.
+_CODE_PAGES = (
+    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "cp949", "gb18030", "big5", "mac_roman", "cp850"),
 )
-_WESTERN_ODDS = 2  # how much likelier another code page must look before Windows-1252 is doubted
 _UNDECODED = "[\udc80-\udcff]"
 # One damaged byte makes UTF-8 pass for Windows-1252, in which it then reads like this.
 _DAMAGED_UTF8 = "[ÂÃ][\xa1-\xbf‚„†‡ˆ‰ŒŸœ]|â€|ðŸ|(?<!\\w)ÿ"
@@ -25,7 +24,11 @@ _DAMAGED_UTF8 = "[ÂÃ][\xa1-\xbf‚„†‡ˆ‰ŒŸœ]|â€|ðŸ|(?<!\\w)ÿ"
 
 def read_blocks(stream: IO[bytes], faults: Faults, *, newline: str | None) -> Iterator[str]:
     """Yield the text in blocks that end at the end of a line, unless it is over the limit on a row."""
-    encoding = _encoding(stream)
+    sample = _sample(stream)
+    encoding = chardet.detect(sample, include_encodings=_UNICODE + _CODE_PAGES, compat_names=False)["encoding"]
+    if encoding not in _UNICODE:  # as UTF-8, what is refused fails at the right line
+        western = encoding and sample.decode(encoding, "replace") == sample.decode("cp1252", "replace")
+        encoding = "cp1252" if western else "utf-8"
     unreadable = re.compile(f"{_UNDECODED}|{_DAMAGED_UTF8}" if encoding == "cp1252" else _UNDECODED)
     text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline)
     line = 1
@@ -53,21 +56,13 @@ def read_lines(stream: IO[bytes], faults: Faults) -> Iterator[str]:
         yield from lines
 
 
-def _encoding(stream: IO[bytes]) -> str:
-    """Return the encoding to read with. For one that is not supported that is UTF-8, which fails at the right line."""
-    # Plain ASCII says nothing about the encoding, so the sample is the first block that is not.
+def _sample(stream: IO[bytes]) -> bytes:
+    """Plain ASCII says nothing about the encoding, so the sample is the first block that is not."""
     while (sample := stream.read(_BLOCK)) and sample.isascii() and b"\0" not in sample and stream.tell() < _SCANNED:
         pass
     sample += stream.readline(_BLOCK)
     stream.seek(0)
-    candidates = (*_UNICODE, "cp1252", *_OTHER_CODE_PAGES)
-    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=candidates, compat_names=False)
-    best, western = guesses[0], sample.decode("cp1252", "replace")
-    if best["encoding"] in (None, *_UNICODE):
-        return best["encoding"] or "utf-8"
-    # Code pages share many letters, so the guess may be another name for the same text.
-    likely = (guess for guess in guesses if guess["confidence"] * _WESTERN_ODDS >= best["confidence"])
-    return "cp1252" if any(sample.decode(str(guess["encoding"]), "replace") == western for guess in likely) else "utf-8"
+    return sample
 
 
 def _describe(block: str, found: re.Match[str]) -> str:

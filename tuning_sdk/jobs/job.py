@@ -180,7 +180,7 @@ class TuningJob(Generic[ModelT]):
             if not (file := locate(source.path)).is_file():
                 continue
             with file.open() as content:
-                digest = hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[arg-type]
+                digest = hashlib.file_digest(content, "sha256").hexdigest()  # type: ignore[call-overload]
             if digest != source.sha256:
                 raise DatasetError(
                     f"{source.path} has changed since job {self.id} was submitted. Start a new job to train on the "

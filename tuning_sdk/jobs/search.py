@@ -41,7 +41,7 @@ def find_job_folder(job: str | os.PathLike[str]) -> JobFolder:
     """Return the folder of a job, given its id or the folder's own path or URI."""
     name = os.fspath(job)
     is_id = re.fullmatch(r"[a-z][a-z0-9-]*", name)
-    for place in [*(root / name for root in _roots() if is_id), *_trial_folders(name), name]:
+    for place in [*(root / name for root in _roots() if is_id), *_trial_folders(name), locate(name)]:
         if (folder := JobFolder(place)).record.is_file():
             return folder
     hint = did_you_mean(name, (child.name for root in _roots() for child in root.children()))

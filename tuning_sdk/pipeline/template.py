@@ -1,7 +1,6 @@
 """Where the compiled KFP template lies."""
 
+from importlib import resources
 from pathlib import Path
 
-from tuning_sdk import pipeline_templates
-
-TEMPLATE_PATH = Path(pipeline_templates.__file__).with_name("tuning_pipeline.yaml")
+TEMPLATE_PATH = Path(str(resources.files("tuning_sdk.pipeline_templates")), "tuning_pipeline.yaml")

@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Callable
 from importlib import resources
+from typing import Any
 
 import jinja2
 import matplotlib
@@ -13,7 +14,7 @@ from matplotlib.figure import Figure
 
 from tuning_sdk.reports.sections import Report
 
-_STYLE = {
+_STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,

@@ -170,7 +170,8 @@ class Checkpoints:
     def _write(self, name: str, tensors: Iterable[tuple[str, Tensor]], progress: Progress) -> None:
         folder = self._root / name
         (folder / INDEX_FILE).delete()
-        file_bytes, file_of = {}, {}
+        file_bytes: dict[str, int] = {}
+        file_of: dict[str, str] = {}
         try:
             for number, part in enumerate(_parts(tensors)):
                 file = f"tensors-{number:05}.safetensors"

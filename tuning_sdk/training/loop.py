@@ -308,7 +308,7 @@ class TrainingLoop:
 
 def _longest(*data: Examples | None) -> TokenSequence:
     examples = max((part for part in data if part is not None), key=lambda part: part.longest)
-    candidates = (examples.example_tokens >= examples.longest).nonzero()[0]
+    candidates = (examples.example_tokens >= examples.longest).nonzero()[0].tolist()
     return next(
         sequence for index in candidates for sequence in examples[index] if len(sequence.ids) == examples.longest
     )

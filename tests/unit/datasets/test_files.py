@@ -128,9 +128,20 @@ def test_json_reads_the_same_however_it_was_saved(tmp_path, content):
     assert read(saved(tmp_path, "data.jsonl", content)) == EXPECTED
 
 
-@pytest.mark.parametrize("word", ["é", "Tür", "5 €", "it’s", "naïve – ok", "£5", "così", "São João", "Býður þú?"])
+@pytest.mark.parametrize("word", ["é", "Tür", "5 €", "it’s", "résumé", "£5", "così", "São João", "Býður þú?"])
 def test_one_short_word_of_windows_1252_is_read_right(tmp_path, word):
     assert read(saved(tmp_path, "a.csv", f"{HEADER}Q,{word}\n".encode("cp1252"))) == [chat("Q", word)]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("naïve – ok", "cp1252"), ("½ cup", "cp1252"), ("Chybí soubor, opakujte přenos", "cp1250")]
+)
+def test_a_few_doubtful_bytes_are_read_right_or_refused(tmp_path, text, encoding):
+    path = saved(tmp_path, "a.csv", f'{HEADER}Q,"{text}"\n'.encode(encoding))
+    try:
+        assert read(path) == [chat("Q", text)]
+    except DatasetError as error:
+        assert (error.line, "Save the file as UTF-8" in str(error)) == (2, True)
 
 
 def test_windows_1252_is_found_far_into_a_file(tmp_path):

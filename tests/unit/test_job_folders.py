@@ -1,6 +1,7 @@
 """What the library and the commands do with a job folder, here one that no worker has touched."""
 
 import json
+import os
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -39,6 +40,7 @@ def folder(plan):
         )
     )
     folder.write_status(WorkerStatus(state="succeeded"))
+    os.utime(folder.record.uri, (0, 0))  # a new record with no process is a job that is about to start
     (folder.model / "config.json").upload(CONFIG / "config.json")
     return folder
 
