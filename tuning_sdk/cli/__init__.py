@@ -1,5 +1,7 @@
 """The `tuning-sdk` command. Each subcommand is a module with a `command`, imported only when it is called."""
 
+import atexit
+import gc
 import logging
 from importlib import import_module
 from typing import Any
@@ -55,3 +57,4 @@ class _Commands(click.Group):
 def main() -> None:
     """Tune open Hugging Face models on the cheapest TPU or GPU machine that fits."""
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    atexit.register(gc.freeze)  # with torch loaded, Python's last collections take over a second

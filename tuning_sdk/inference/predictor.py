@@ -13,6 +13,7 @@ from tqdm import tqdm
 from tuning_sdk.architectures import ModelShape
 from tuning_sdk.errors import InvalidRequestError, require_extra
 from tuning_sdk.generation import GenerationConfig, TextGenerationResponse
+from tuning_sdk.heap import collector_paused
 from tuning_sdk.inference.prompts import Prompt
 from tuning_sdk.inference.replies import Reply
 from tuning_sdk.model_files import ModelFiles
@@ -51,9 +52,10 @@ class Predictor:
         with self._loading:
             if self._network is None:
                 require_torch("Running a model")
-                from tuning_sdk.inference.network import Network
+                with collector_paused():
+                    from tuning_sdk.inference.network import Network
 
-                self._network = Network.load(self.files, four_bit=self._four_bit)
+                    self._network = Network.load(self.files, four_bit=self._four_bit)
             return self._network
 
     def unload(self) -> None:

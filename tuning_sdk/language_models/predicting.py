@@ -13,6 +13,7 @@ from tuning_sdk.generation import (
     InputOutputTextPair,
     TextGenerationResponse,
 )
+from tuning_sdk.heap import collector_paused
 from tuning_sdk.inference.predictor import Predictor, require_torch
 from tuning_sdk.inference.prompts import Prompt, PromptInput, as_chat, chat_prompts, middle_prompt, opening_turns
 from tuning_sdk.language_models.chat import ChatSession
@@ -95,7 +96,8 @@ class RunnableModel(PretrainedModel):
         this model's, on built-in prompts or on the ones given. If they differ, nothing is written.
         """
         require_torch("Exporting")
-        from tuning_sdk.inference.export import export_model
+        with collector_paused():
+            from tuning_sdk.inference.export import export_model
 
         self._predictor.unload()  # exporting loads weights of its own, and there may be room for only one copy
         return export_model(self.files, destination, merged=merged, dtype=dtype, check=check)

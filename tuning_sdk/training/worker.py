@@ -11,6 +11,7 @@ from pathlib import Path
 from types import FrameType
 
 from tuning_sdk.errors import StorageError
+from tuning_sdk.heap import collector_paused
 from tuning_sdk.pipeline.folder import JobFolder
 from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.pipeline.records import ErrorRecord, WorkerStatus
@@ -80,14 +81,12 @@ def run_worker(parameters: PipelineParameters) -> int:
 
 
 def _train(parameters: PipelineParameters, signals: _Signals) -> int:
-    # Loading makes a million objects that live to the end, and collections would walk them again and again.
-    gc.disable()
-    from tuning_sdk.training.loop import TrainingLoop
-
     with tempfile.TemporaryDirectory(prefix="tuning-sdk-") as scratch:
-        loop = TrainingLoop(parameters, Path(scratch))
-        gc.freeze()
-        gc.enable()
+        with collector_paused():
+            from tuning_sdk.training.loop import TrainingLoop
+
+            loop = TrainingLoop(parameters, Path(scratch))
+            gc.freeze()
         signals.is_training = True
         return INTERRUPTED_EXIT_CODE if loop.run(signals.received.is_set) == "interrupted" else 0
 
