@@ -7,6 +7,7 @@ The models but SmolLM2 are random. Run it from the repository's root, with the t
 
 import argparse
 import json
+import logging
 import os
 import random
 import shutil
@@ -36,6 +37,7 @@ MODELS = {
 }
 # name: (least and most words in a prompt, the same for an answer)
 DATA = {"short": ((4, 16), (1, 4)), "answers": ((10, 40), (20, 80)), "long": ((250, 400), (5, 20))}
+DATA |= {"even": ((12, 12), (3, 3)), "even-long": ((400, 400), (20, 20))}  # of three-letter words
 WORDS = ["the", "a", "of", "to", "and", "in", "is", "it", "you", "that", "was", "for", "on", "are", "with", "as"]
 FLOAT32, SHARDED = {"dtype": "float32"}, {"device_count": 2, "sharding": "shard"}
 # model, data, method, steps, overrides
@@ -72,6 +74,16 @@ JOBS = [
     ("llama", "short", "full", 3, {"checkpoint_interval_steps": 1}),
     ("gemma", "long", "qlora", 1, {}),
     ("moe", "short", "full", 3, {}),
+    ("tiny", "even", "lora", 300, {}),
+    ("tiny", "even-long", "full", 10, {}),
+    ("llama", "even", "lora", 20, {}),
+    ("llama", "even", "full", 4, {}),
+    ("llama", "even-long", "lora", 1, {}),
+    ("vocab", "even", "qlora", 6, {}),
+    ("moe", "even", "lora", 20, {}),
+    ("plain", "even", "lora", 10, {}),
+    (SMOL, "even", "lora", 20, {}),
+    (SMOL, "even-long", "lora", 2, {}),
 ]
 
 
@@ -93,9 +105,10 @@ def model_folder(name, scratch):
 def rows(kind):
     rng = random.Random(kind)
     prompt, answer = DATA[kind]
+    words = [word for word in WORDS if len(word) == 3 or not kind.startswith("even")]
 
     def text(bounds):
-        return " ".join(rng.choices(WORDS, k=rng.randint(*bounds)))
+        return " ".join(rng.choices(words, k=rng.randint(*bounds)))
 
     return [{"input_text": text(prompt), "output_text": text(answer)} for _ in range(400)]
 
@@ -105,6 +118,7 @@ def main():
     parser.add_argument("--only", nargs="*", default=[""], help="run the jobs whose name has one of these")
     parser.add_argument("--scratch", type=Path, help="keeps the models and measurements for the next run")
     arguments, ratios = parser.parse_args(), []
+    logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as temporary:
         scratch = arguments.scratch or Path(temporary)
         os.environ["TUNING_SDK_HOME"] = str(scratch / "home")

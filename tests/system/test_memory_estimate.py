@@ -19,3 +19,11 @@ def test_a_cpu_job_stays_within_its_estimate_and_close_to_it(tiny_model):
     )
     job.wait()
     assert 1 <= job.plan.memory.required_bytes / job.status.measured.required_bytes <= 1.2
+
+
+def test_rows_of_one_length_are_not_charged_for_kernels_that_they_never_build(tiny_model):
+    model = TextGenerationModel.from_pretrained(tiny_model())
+    even = [{"input_text": f"{number:03}" * 9, "output_text": "yes"} for number in range(64)]
+    settings = {"train_steps": 1000, "pipeline_parameters": {"dtype": "bfloat16"}}
+    few, many = (model.plan_tuning(rows, **settings).memory.required_bytes for rows in (even, ROWS))
+    assert many - few > 100 * 2**20

@@ -92,7 +92,7 @@ def print_report(report: "Report") -> None:
     for section in report.sections:
         out.print(f"\n{section.title}", style="bold")
         if section.rows:
-            print_table(section.columns or ("", ""), section.rows, right=section.numeric)
+            print_table(section.columns or ("", ""), section.rows, right=section.numeric, spare=section.spare)
         for note in section.notes:
             for line in printable(note).splitlines():
                 click.echo(textwrap.fill(line, out.width, subsequent_indent="  ", break_long_words=False))

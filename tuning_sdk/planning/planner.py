@@ -10,6 +10,7 @@ from tuning_sdk.errors import InvalidRequestError, ModelError
 from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.planning.advice import advise
 from tuning_sdk.planning.choice import LONGEST_JOB_SECONDS, Choice
+from tuning_sdk.planning.cpu_workload import on_cpu
 from tuning_sdk.planning.job import Job, Pinned
 from tuning_sdk.planning.local import local_share
 from tuning_sdk.planning.plan import Dimensions, Quote, Rejection, TuningPlan
@@ -18,7 +19,7 @@ from tuning_sdk.planning.remedies import more_room, nothing_fits
 from tuning_sdk.planning.schedule import resolve_schedule
 from tuning_sdk.planning.selection import Market, Quota, Wanted
 from tuning_sdk.planning.tpu_memory import UNTESTED_NOTE
-from tuning_sdk.planning.workload import Workload, measure_workload, of_short_job
+from tuning_sdk.planning.workload import Workload, measure_workload
 from tuning_sdk.request import BackendName, TuningRequest
 from tuning_sdk.settings import DEFAULT_LOCATION
 from tuning_sdk.validation import plain_errors
@@ -64,7 +65,9 @@ def plan_job(
     longest = max(workload.longest, 0 if evaluation is None else evaluation.longest)
     if here and not here.accelerator_type and examples is not None and overrides.get("engine") != "jax":
         steps = schedule.parameters["train_steps"]
-        workload = of_short_job(workload, examples, request.batch_size, request.shuffle, request.seed, steps)
+        workload = on_cpu(
+            workload, shape, examples, evaluation, request.batch_size, request.shuffle, request.seed, steps
+        )
     if evaluation is not None:
         workload = workload.with_evaluation(evaluation.longest)
     job = Job(shape, request.method, request.lora_rank, request.options.lora_dropout, workload, Pinned.of(overrides))

@@ -186,10 +186,8 @@ class Support:
         if self.name is None:
             fault = f"The registry has no model with the dimensions of {reference}"
         elif not excesses:
-            setting = (
-                f'method="{request.method}"' if here else f"accelerator_type={quote.machine.accelerator_type or None}"
-            )
-            fault = f"The registry has no entry for {self.name} with {setting} on a {device}"
+            method = f' with method="{request.method}"' if here else ""
+            fault = f"The registry has no entry for {self.name}{method} on a {device}"
         else:
             nearest, _ = min(excesses, key=lambda pair: len(pair[0]))
             fault = f"{' and '.join(nearest)} for {self.name} on a {device}"

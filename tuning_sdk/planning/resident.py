@@ -16,9 +16,10 @@ _IMPORTS_BYTES = 430 * _MIB
 _CUDA_LIBRARIES_BYTES = 350 * _MIB  # which a CUDA build of torch loads even with no GPU; a judgement
 _BITSANDBYTES_BYTES = 30 * _MIB
 _DISTRIBUTED_BYTES = 130 * _MIB
-# oneDNN builds kernels for each new shape of product, and new shapes grow rare. These are the bytes after the first
-# pass, those added each time that the number of passes doubles, and the most.
+# oneDNN builds kernels for each new shape of product, and new shapes grow rare. These are the start of that curve,
+# the bytes added each time that the number of passes doubles, and the most.
 _KERNEL_BYTES = (75 * _MIB, 31 * _MIB, 300 * _MIB)
+_ONE_PASS_KERNEL_BYTES = 45 * _MIB
 _FLOAT32_KERNEL_BYTES = 60 * _MIB  # only arranged weights go through oneDNN then
 MOST_ARRANGED_BYTES = 2**28  # up to this, the trainer holds the layers' matrices once for each direction
 _HEAP_SLACK = 0.15
@@ -29,7 +30,7 @@ class DataUse(NamedTuple):
     """What a job's data lets the worker leave untouched. `None` is no limit."""
 
     highest_token: int | None = None
-    passes: int | None = None  # forward passes in the whole job
+    passes: int | None = None  # forward passes of distinct shapes in the whole job
 
 
 @cache
@@ -49,7 +50,8 @@ def resident_bytes(sizes: Footprint, dtype: str, shards: int, passing: int, data
         lasting += matrices
     if width < FLOAT:
         first, doubling, most = _KERNEL_BYTES
-        runtime += min(most, first + int(doubling * math.log2(data.passes))) if data.passes else most
+        passes = data.passes or math.inf
+        runtime += int(min(most, first + doubling * math.log2(passes), passes * _ONE_PASS_KERNEL_BYTES))
     elif arranged:
         runtime += _FLOAT32_KERNEL_BYTES
     if shards > 1:  # gloo works on a copy of what it sends, and FSDP's buffers leave holes as large in the heap

@@ -1,7 +1,6 @@
 """What a typical step has to compute, measured on a sample of the data's real steps."""
 
 import statistics
-from functools import lru_cache
 from typing import TYPE_CHECKING, Self
 
 from tuning_sdk.validation import Frozen
@@ -11,9 +10,6 @@ if TYPE_CHECKING:
 
 _SAMPLED_STEPS = 32
 _SAMPLED_EXAMPLES = 1024
-_SHORT_JOB_STEPS = 256
-_HEAVIEST_STEPS = 4
-_PASS_TOKENS = 768
 _measured: dict[tuple[str, int, bool], "Workload"] = {}
 
 
@@ -33,7 +29,7 @@ class Workload(Frozen):
     most_padded_tokens: int | None = None  # the same, as rows of equal length
     most_labels: int
     highest_token: int | None = None
-    passes: int | None = None  # about how many forward passes a short job makes
+    passes: int | None = None  # on a CPU: about how many forward passes have a shape of their own, if few do
 
     @classmethod
     def uniform(cls, length: int, batch_size: int) -> Self:
@@ -55,7 +51,7 @@ class Workload(Frozen):
     def with_evaluation(self, longest: int) -> Self:
         """Make room for held-out examples, of which the longest has `longest` tokens."""
         labels = self.most_labels + (longest if longest > self.longest else 0)
-        return self.model_copy(update={"longest": max(longest, self.longest), "most_labels": labels, "passes": None})
+        return self.model_copy(update={"longest": max(longest, self.longest), "most_labels": labels})
 
     def cut_to(self, length: int) -> Self:
         """Return a bound on the workload if no sequence were longer than `length`."""
@@ -72,31 +68,6 @@ def measure_workload(examples: "Examples", batch_size: int, shuffle: bool) -> Wo
     if key not in _measured:
         _measured[key] = _measure(examples, batch_size, shuffle)
     return _measured[key]
-
-
-@lru_cache(maxsize=64)
-def of_short_job(
-    workload: Workload, examples: "Examples", batch_size: int, shuffle: bool, seed: int, steps: int
-) -> Workload:
-    """Narrow the extremes to those of the steps that a job takes. A CPU's memory is that of its largest real step."""
-    from tuning_sdk.datasets import order, packing
-
-    if steps > _SHORT_JOB_STEPS:
-        return workload
-    sizes = examples.example_tokens
-    taken = [
-        order.step_examples(len(examples), step, batch_size=batch_size, seed=seed, shuffle=shuffle)
-        for step in range(1, steps + 1)
-    ]
-    heaviest = sorted(taken, key=lambda indices: sizes[indices].sum())[-_HEAVIEST_STEPS:]
-    sequences = [[sequence for index in indices for sequence in examples[index]] for indices in heaviest]
-    extremes = {
-        "longest": min(workload.longest, max(int(sizes[indices].max()) for indices in taken)),
-        "passes": sum(min(len(indices), 1 + int(sizes[indices].sum()) // _PASS_TOKENS) for indices in taken),
-        "most_tokens": max(map(packing.computed_tokens, sequences)),
-        "most_padded_tokens": max(map(packing.padded_tokens, sequences)),
-    }
-    return workload.model_copy(update=extremes)
 
 
 def _measure(examples: "Examples", batch_size: int, shuffle: bool) -> Workload:

@@ -18,6 +18,7 @@ class Section:
     numeric: Sequence[str] = ()  # the columns to align right
     notes: Sequence[str] = ()
     chart: "Callable[[Axes], None] | None" = None  # left out in a terminal
+    spare: Sequence[str] = ()  # the columns that a narrow terminal goes without
 
 
 @dataclass(frozen=True)

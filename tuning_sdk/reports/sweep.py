@@ -123,7 +123,7 @@ def _tuning_results(rows: Sequence[Row]) -> Section:
             "The loss is that of training, which favours overfitting. To rank by held-out data, give evaluation_data."
         )
     chart = partial(_loss_curves, rows=ranked[:_MOST_CURVES]) if ranked else None
-    return Section("Results, best first", table, columns, columns[2:], notes, chart)
+    return Section("Results, best first", table, columns, columns[2:], notes, chart, spare=columns[3:])
 
 
 def _inference_results(rows: Sequence[Row]) -> Section:
@@ -132,7 +132,8 @@ def _inference_results(rows: Sequence[Row]) -> Section:
     timed = [row for row in rows if row["stage"] == "generation" and row["tokens_per_second"]]
     fastest = sorted(timed, key=lambda row: -row["tokens_per_second"])[:_MOST_BARS]
     notes = ["Estimates are in brackets. Memory, time and cost are the whole trial's."]
-    return Section("Results", table, columns, columns[3:], notes, partial(_speeds, rows=fastest) if fastest else None)
+    chart = partial(_speeds, rows=fastest) if fastest else None
+    return Section("Results", table, columns, columns[3:], notes, chart, spare=columns[5:])
 
 
 def _errors(rows: Sequence[Row]) -> list[str]:

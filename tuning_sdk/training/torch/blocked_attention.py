@@ -4,6 +4,7 @@ It beats torch's own kernel on a CPU, and runs on GPUs that are too old for Flex
 computes its weights again in the backward pass, so memory grows only in step with the number of tokens.
 """
 
+import math
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from tuning_sdk.datasets.packing import Indices, PrefixTree
 
 _KEY_ALIGNMENT = 32  # the CPU's softmax is half as fast on other lengths
+_QUERY_ALIGNMENT = 16  # a CPU builds kernels for each shape of block, which takes time and memory
 
 
 class Blocking(NamedTuple):
@@ -56,13 +58,18 @@ class BlockedAttention:
     def _query_blocks(self) -> list[Indices]:
         """Start a block where a long branch ends, since the next one has no use for its keys."""
         size, queries = self._blocking.tokens, self._queries
+        unit = math.gcd(size, _QUERY_ALIGNMENT)
         drops = -np.diff(self._tree.positions[queries])
         cuts = [0]
-        for cut in (np.flatnonzero(drops >= size // 2) + 1).tolist():
+        for cut in ((np.flatnonzero(drops >= size // 2) // unit + 1) * unit).tolist():
             if min(cut - cuts[-1], len(queries) - cut) >= size // 4:
                 cuts.append(cut)
-        stretches = (queries[start:stop] for start, stop in pairwise([*cuts, len(queries)]))
-        return [part for stretch in stretches for part in np.array_split(stretch, -(-len(stretch) // size))]
+        starts = [
+            part[0]
+            for start, stop in pairwise([*cuts, len(queries)])
+            for part in np.array_split(np.arange(start, stop, unit), -(-(stop - start) // size))
+        ]
+        return np.split(queries, starts[1:])
 
     def _block(self, queries: Indices, window: int | None, dtype: torch.dtype) -> _Block:
         tree = self._tree

@@ -32,6 +32,8 @@ from tuning_sdk.training.weights import StoredWeights
 
 logger = logging.getLogger(__name__)
 
+# A narrower model's operations are too short to share, and on a busy machine each waits for its slowest thread.
+_LEAST_WIDTH_FOR_THREADS = 128
 _LOSS_SCALE = "loss_scale"
 _FIRST_LOSS_SCALE = 2.0**16
 _LEAST_LOSS_SCALE = 2.0**-8
@@ -69,6 +71,8 @@ class TorchEngine:
         files = model_files(parameters)
         dtype = getattr(torch, parameters.dtype)
         model = empty_model(files.config, dtype)
+        if group.device.type == "cpu" and model.get_input_embeddings().embedding_dim < _LEAST_WIDTH_FOR_THREADS:
+            torch.set_num_threads(1)
         stored = StoredWeights(files, model) if self.is_leader else {}
         self.agree(0)
         if parameters.method != "full":
