@@ -70,7 +70,7 @@ print(job.wait().state)
 @pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_runs_the_main_job(route, wheel, tiny_model, tmp_path):
-    url = wheel.as_uri() if route == "wheel" else f"git+{CHECKOUT.as_uri()}"
+    url = wheel.as_uri() if route == "wheel" else f"git+{CHECKOUT.as_uri().replace('///', '//localhost/', 1)}"
     command = environment(tmp_path / "mön env", f"tuning-sdk[train] @ {url}") / "tuning-sdk"
     job = json.loads(run(command, "tune", tiny_model(), DATA, "--train-steps", 30, "--json", cwd=tmp_path))
     assert job["state"] == "succeeded"

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import tempfile
 import threading
 import time
@@ -24,6 +25,7 @@ _PARENT_VARIABLE = "TUNING_SDK_RANK_PARENT"
 # A machine may wait this long for another to start, or for the leader to download or save a large model.
 PATIENCE_SECONDS = 4 * 3600
 _CAUSE_WAIT_SECONDS = 3.0
+_LOST_PEER = re.compile("gloo|NCCL")  # what the others report when a rank is killed
 
 _Ending = Literal["finished", "interrupted"]
 
@@ -149,9 +151,12 @@ def _run_once(parameters: PipelineParameters, node: Node, attempt: int) -> _Endi
                 status and status.state == "interrupted" and not error_file.exists()
             ):
                 return "interrupted"
+            killed = [item for item in error.failures.items() if item[1].exitcode == -9]
             if error_file.exists():
-                raise RankError(ErrorRecord.model_validate_json(error_file.read_bytes())) from None
-            rank, failure = error.get_first_failure()
+                record = ErrorRecord.model_validate_json(error_file.read_bytes())
+                if not (killed and _LOST_PEER.search(record.message)):
+                    raise RankError(record) from None
+            rank, failure = killed[0] if killed else error.get_first_failure()
             cause = ", which usually means that the host ran out of memory" if failure.exitcode == -9 else ""
             raise JobFailedError(f"The process of device {rank} ended with code {failure.exitcode}{cause}.") from None
         finally:

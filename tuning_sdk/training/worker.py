@@ -64,10 +64,11 @@ def run_worker(parameters: PipelineParameters) -> int:
         if ranks.run(parameters) == "interrupted":
             raise _InterruptedEarly  # ranks that were still starting have not said so
         return 0
-    except _InterruptedEarly:
-        _end(folder, state="interrupted")
-        return INTERRUPTED_EXIT_CODE
-    except Exception as error:
+    except (_InterruptedEarly, Exception) as error:
+        # An import that a signal cuts short may turn it into an error of its own.
+        if not isinstance(error, Exception) or (signals.received.is_set() and not signals.is_training):
+            _end(folder, state="interrupted")
+            return INTERRUPTED_EXIT_CODE
         logger.exception("The job failed.")
         if spare:
             spare.close()
