@@ -5,6 +5,7 @@
 Times are CPU seconds. Each ranking is of a job that the planner has not seen.
 """
 
+import gc
 import json
 import logging
 import os
@@ -31,9 +32,9 @@ def ranking_seconds():
                 ModelShape.from_config(entry.config),
                 TuningRequest(max_context_length=length, method=method),
             )
-            start = time.process_time()
+            start, collections = time.process_time(), gc.get_stats()[2]["collections"]
             plan_job(request, shape, model_reference=entry.name, backend="vertex", location=None)
-            yield time.process_time() - start
+            yield time.process_time() - start, gc.get_stats()[2]["collections"] > collections
 
 
 def process_seconds(*command):
@@ -45,10 +46,12 @@ def process_seconds(*command):
 
 def main():
     logging.disable(logging.WARNING)
-    first, *others = ranking_seconds()
+    (first, _), *rankings = ranking_seconds()
+    others, undisturbed = [seconds for seconds, _ in rankings], [seconds for seconds, hit in rankings if not hit]
     print(
         f"Ranking every GPU and TPU machine, {len(others)} jobs: median {statistics.median(others) * 1e3:.1f} ms, "
-        f"worst {max(others) * 1e3:.1f} ms. The process's first, which reads the catalog: {first * 1e3:.0f} ms"
+        f"worst {max(others) * 1e3:.1f} ms; of the {len(undisturbed)} with no full garbage collection, "
+        f"{max(undisturbed) * 1e3:.1f} ms. The process's first, which reads the catalog: {first * 1e3:.0f} ms"
     )
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(listed_config("Qwen/Qwen3-8B")))

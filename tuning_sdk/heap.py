@@ -1,4 +1,4 @@
-"""Keeping Python's cycle collector away from the million long-lived objects that torch and transformers make."""
+"""Keeping Python's cycle collector away from the long-lived objects that large libraries make as they load."""
 
 import gc
 from collections.abc import Iterator

@@ -269,8 +269,17 @@ def start_run(folder: JobFolder, record: JobRecord) -> None:
         raise
 
 
-def submit(job: PlannedJob, model_class: str) -> JobFolder:
-    """Check, stage and start a planned job."""
+def submit(
+    request: TuningRequest, shape: ModelShape, model: ModelFiles, training_data: Any, model_class: str
+) -> JobFolder:
+    """Plan, check, stage and start a job."""
+    planner = JobPlanner(shape, model)
+    planner.inputs(request, training_data)  # first, since reading data and Google's client import the same packages
+    if settings.current().project and request.backend != "local":
+        from tuning_sdk.backends.vertex.pipeline_jobs import start_import
+
+        start_import()
+    job = planner.plan(request, training_data)
     folder = stage_job(job, check_job(job), new_id("tune"), model_class)
     start_run(folder, folder.read_record())
     return folder

@@ -20,7 +20,7 @@ from tuning_sdk.model_files import ModelFiles
 from tuning_sdk.model_info import trained_in_four_bits
 
 _ANSWER_TOKENS = 16
-# Mean KL divergence in nats. Rounding alone moves a 16-bit model by 0.001 to 0.003 (docs/figures.md).
+# Mean KL divergence in nats. Rounding alone moves a 16-bit model by 0.001 to 0.003.
 _MOST_DIVERGENCE = 0.05
 
 

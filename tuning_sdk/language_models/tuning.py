@@ -94,7 +94,7 @@ class TunableModel(PretrainedModel):
             ValueError: An argument, the data or the model can't be used, or no machine fits. Nothing was uploaded.
             TuningError: The job could not be staged or submitted.
         """
-        folder = submission.submit(self._plan(locals()), type(self).__name__)
+        folder = submission.submit(_request(locals()), self.shape, self.files, training_data, type(self).__name__)
         return TuningJob(folder, type(self))
 
     def plan_tuning(
@@ -133,11 +133,7 @@ class TunableModel(PretrainedModel):
 
         Without data, give `max_context_length`: the plan is then for examples of that length.
         """
-        return self._plan(locals()).plan
-
-    def _plan(self, arguments: Mapping[str, Any]) -> submission.PlannedJob:
-        request = TuningRequest.from_arguments({name: arguments[name] for name in TuningRequest.model_fields})
-        return submission.plan_tuning(request, self.shape, self.files, arguments["training_data"])
+        return submission.plan_tuning(_request(locals()), self.shape, self.files, training_data).plan
 
     def list_tuned_model_names(self) -> list[str]:
         """Return the names of the models tuned from this one: here, and in the named project's Model Registry."""
@@ -154,3 +150,7 @@ class TunableModel(PretrainedModel):
     def get_tuned_model(cls, tuned_model_name: str | os.PathLike[str]) -> Self:
         """Open a tuned model by a name from `list_tuned_model_names`, by its job's id, or by its folder."""
         return cls(tuned_model_files(tuned_model_name))
+
+
+def _request(arguments: Mapping[str, Any]) -> TuningRequest:
+    return TuningRequest.from_arguments({name: arguments[name] for name in TuningRequest.model_fields})

@@ -16,6 +16,7 @@ from tuning_sdk.backends.vertex import job_spec, labels
 from tuning_sdk.backends.vertex.api import REQUEST_SECONDS, CloudApi, Json, retrying, unanswered, unless_missing
 from tuning_sdk.backends.vertex.failures import ApiError, refusal
 from tuning_sdk.errors import InvalidSpecError
+from tuning_sdk.heap import collector_paused
 from tuning_sdk.pipeline.records import JobRecord
 
 T = TypeVar("T")
@@ -25,7 +26,7 @@ _OUTAGE_SECONDS = 600.0  # the longest that waiting for a job outlives
 @cache
 def _importer() -> threading.Thread:
     def load() -> None:
-        with contextlib.suppress(Exception):  # the import in the caller's thread will report it
+        with collector_paused(), contextlib.suppress(Exception):  # the import in the caller's thread will report it
             importlib.import_module("google.cloud.aiplatform_v1")
 
     # Two threads that import the same packages can see them half made. These are the ones that the caller also uses.
