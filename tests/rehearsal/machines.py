@@ -1,10 +1,10 @@
 """What happens to a CustomJob once it has been created. A test lists one behaviour for each job in `script`."""
 
 import json
-import socket
 import time
 from datetime import UTC, datetime
 
+from tests.ports import free_address
 from tests.rehearsal import rules
 from tuning_sdk.pipeline.folder import JobFolder
 from tuning_sdk.pipeline.records import WorkerStatus
@@ -72,7 +72,7 @@ class CustomJobRun:
     def _start_replicas(self):
         pools = self.spec["workerPoolSpecs"]
         cluster = {
-            f"workerpool{number}": [_free_address() for _ in range(int(pool["replicaCount"]))]
+            f"workerpool{number}": [free_address() for _ in range(int(pool["replicaCount"]))]
             for number, pool in enumerate(pools)
         }
         hosts = rules.tpu_hosts(self.machine) if "tpuTopology" in self.machine else 1
@@ -92,11 +92,6 @@ class CustomJobRun:
                     }
                 environment |= self.rehearsal.container_environment
                 yield self.rehearsal.start_process([*container["command"], *container["args"]], environment)
-
-
-def _free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
 def really_run(job):

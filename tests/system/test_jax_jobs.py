@@ -5,7 +5,6 @@ import json
 import os
 import random
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ import psutil
 import pytest
 import torch
 
+from tests.ports import free_address
 from tuning_sdk.datasets import ChatFormat, prepare_examples
 from tuning_sdk.errors import InvalidRequestError, JobFailedError
 from tuning_sdk.language_models import TextGenerationModel, TuningEvaluationSpec
@@ -133,8 +133,7 @@ def reference(tiny_model, quick_compiles):
 @pytest.fixture
 def two_hosts(monkeypatch):
     """Make a job's own worker the first of two hosts, and give the function that starts the second."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", f"127.0.0.1:{free.getsockname()[1]}")
+    monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", free_address())
     monkeypatch.setenv("JAX_NUM_PROCESSES", "2")
     monkeypatch.setenv("JAX_PROCESS_ID", "0")
     started = []

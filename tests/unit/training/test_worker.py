@@ -4,7 +4,6 @@ import json
 import os
 import resource
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ import psutil
 import pytest
 from safetensors.torch import load_file
 
+from tests.ports import free_address
 from tests.unit.training import jobs
 from tests.unit.training.test_loop import assert_same_weights, run, saved_weights
 from tuning_sdk.pipeline.folder import JobFolder
@@ -66,10 +66,7 @@ def assert_follows(folder, unbroken):
 
 def machines(count):
     """The environments that Vertex AI gives the machines of a cluster."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    cluster = {"workerpool0": [address], "workerpool1": ["127.0.0.1:2222"] * (count - 1)}
+    cluster = {"workerpool0": [free_address()], "workerpool1": ["127.0.0.1:2222"] * (count - 1)}
     tasks = [{"type": "workerpool0", "index": 0}, *({"type": "workerpool1", "index": n} for n in range(count - 1))]
     return [os.environ | {"CLUSTER_SPEC": json.dumps({"cluster": cluster, "task": task})} for task in tasks]
 
