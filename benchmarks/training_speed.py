@@ -3,7 +3,8 @@
     TUNING_SDK_TEST_DATA=... python benchmarks/training_speed.py [--threads 2] [--model ID] [CASE ...]
 
 Both train a rank-16 adapter from the same start, with 8 rows a step and the same schedule. Speed is all tokens of
-the examples over the wall time of the steps, leaving out the first. Run it on an idle machine.
+the examples over the wall time of the steps, leaving out the first. The two take several turns, and a row
+shows the pair with the middle ratio. Run it on an idle machine.
 """
 
 import argparse
@@ -119,6 +120,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default, all")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=3, help="pairs of runs for each case")
     parser.add_argument("--steps", type=int, help="in place of each case's own; at least 2")
     parser.add_argument("--trl-rows", type=int, choices=(1, 2, 4, 8), help="in place of each case's best")
     parser.add_argument("--trl-attention", choices=("eager", "sdpa"), default="eager", help="eager is faster on a CPU")
@@ -130,8 +132,8 @@ def main() -> None:
         parser.error("set TUNING_SDK_TEST_DATA to the folder that has datasets/")
     ModelFiles(arguments.model).folder()  # the download is no part of either's start
     print("Each cell is ours / TRL's.\n")
-    print("| Data | Tokens a second | Ratio | Target | First loss | Last loss | Peak MiB | Seconds to step 1 |")
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Data | Tokens a second | Ratio | Range | Target | First loss | Last loss | Peak MiB | Seconds to step 1 |")
+    print("|---|---|---|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(OMP_NUM_THREADS=str(arguments.threads), TUNING_SDK_HOME=scratch)
         for name in arguments.cases or CASES:
@@ -139,20 +141,25 @@ def main() -> None:
             steps = arguments.steps or case.steps
             rows = chats(name, steps * BATCH_SIZE, Path(test_data, "datasets"))
             data.write_text("".join(json.dumps({"messages": messages}) + "\n" for messages in rows), encoding="utf-8")
-            ours, job = run_ours(arguments.model, data, steps)
-            tokens = job.metrics().tokens[1:].sum()
-            trl = run_trl(
-                arguments.model,
-                examples=JobFolder(job.output_dir).train_data.uri,
-                steps=steps,
-                dtype=job.plan.pipeline_parameters["dtype"],
-                rows=arguments.trl_rows or case.trl_rows,
-                attention=arguments.trl_attention,
-                compile=arguments.trl_compile,
-            )
+            pairs = []
+            for _ in range(arguments.rounds):
+                ours, job = run_ours(arguments.model, data, steps)
+                tokens = job.metrics().tokens[1:].sum()
+                trl = run_trl(
+                    arguments.model,
+                    examples=JobFolder(job.output_dir).train_data.uri,
+                    steps=steps,
+                    dtype=job.plan.pipeline_parameters["dtype"],
+                    rows=arguments.trl_rows or case.trl_rows,
+                    attention=arguments.trl_attention,
+                    compile=arguments.trl_compile,
+                )
+                pairs.append((trl.seconds / ours.seconds, ours, trl))
+            pairs.sort(key=lambda pair: pair[0])
+            ratio, ours, trl = pairs[(len(pairs) - 1) // 2]
             print(
                 f"| {name} | {tokens / ours.seconds:,.0f} / {tokens / trl.seconds:,.0f} "
-                f"| {trl.seconds / ours.seconds:.2f} | {case.target} "
+                f"| {ratio:.2f} | {pairs[0][0]:.2f} to {pairs[-1][0]:.2f} | {case.target} "
                 f"| {ours.losses[0]:.3f} / {trl.losses[0]:.3f} | {ours.losses[-1]:.3f} / {trl.losses[-1]:.3f} "
                 f"| {ours.peak_bytes / 2**20:,.0f} / {trl.peak_bytes / 2**20:,.0f} "
                 f"| {ours.first_step_seconds:.1f} / {trl.first_step_seconds:.1f} |",

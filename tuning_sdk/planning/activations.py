@@ -94,7 +94,7 @@ def shared_bytes(shape: ModelShape, style: Style) -> int:
     kinds = {(heads.window, heads.key_dim): heads for layer, _ in shape.distinct_layers if (heads := layer.attention)}
     if style.fused:
         tables = len(kinds) if shape.model_type.startswith(("gemma3", "olmo3")) else 1
-        return tables * 4 * max(dim for _, dim in kinds) * style.width
+        return tables * 3 * max(dim for _, dim in kinds) * style.width
     if style.recipe.layers != "ours":
         return 0
     masks = (style.width if heads.has_sinks else _is_masked(heads, style, shape.model_type) for heads in kinds.values())
@@ -267,10 +267,11 @@ class _Chain:
         )
         last, inner = dense.get("down_proj") or dense["dense_4h_to_h"], mlp.width * self.carried
         if self.style.fused:
-            # It keeps the gate and up products alone, and works the activation out again.
+            # It keeps the gate and up products alone, works the activation out again, and overwrites the two.
             kept = 2 * inner + self.inputs_kept([last], already_kept=True)
-            self.add(kept, 4 * inner, 0, self.trained(last))
-            self.add(0, 2 * inner, self.unpacked(last))
+            dropped = inner * bool(self.style.rank and self.recipe.adapter_dropout)
+            self.add(kept, 2 * inner, self.unpacked(last), self.trained(last))
+            self.add(0, 2 * inner + dropped)
             return
         self.add((3 if mlp.gated else 1) * inner, (3 if mlp.gated or self.style.rank else 2) * inner)
         self.add(self.inputs_kept([last]), inner, self.unpacked(last), self.trained(last))

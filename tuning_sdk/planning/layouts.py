@@ -17,6 +17,7 @@ from tuning_sdk.planning.tpu_memory import row_tokens, tpu_memory
 
 # Larger micro-batches than these are no faster.
 _AMPLE_TOKENS = {"GPU": 8192, "TPU": 8192, "": 1024}
+_AMPLE_PREFIXES = 16  # each micro-batch computes the shared prefix again
 _LEAST_TOKENS = 128
 
 
@@ -126,9 +127,9 @@ class _Search:
         work, jax = self.job.workload, self.engine == "jax"
         prefix = work.shared_prefix if self.job.shape.family.fast_path else 0
         tokens = work.computed_tokens if self.job.shape.family.fast_path else work.sequences * work.step_longest
-        busy_step = (tokens - prefix) * (1 + (1.3 if jax else 2.5) * work.spread)
+        busy_step = tokens * (1 + (1.3 if jax else 2.5) * work.spread) - prefix
         share = busy_step * math.ceil(work.sequences / self.count) / work.sequences
-        first = max(1, math.ceil(share / _AMPLE_TOKENS[self.devices.kind]))
+        first = max(1, math.ceil(share / max(_AMPLE_TOKENS[self.devices.kind], _AMPLE_PREFIXES * prefix)))
         sizes = [prefix + share / (first * parts) for parts in (1, 2, 4, 8)]
         unit = 128 if self.devices.kind else 16
         floor = max(work.longest, min(_LEAST_TOKENS, sizes[0]))

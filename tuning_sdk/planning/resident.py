@@ -21,7 +21,7 @@ _DISTRIBUTED_BYTES = 130 * _MIB
 _KERNEL_BYTES = (75 * _MIB, 31 * _MIB, 300 * _MIB)
 _ONE_PASS_KERNEL_BYTES = 45 * _MIB
 _FLOAT32_KERNEL_BYTES = 60 * _MIB  # only arranged weights go through oneDNN then
-MOST_ARRANGED_BYTES = 2**28  # up to this, the trainer holds the layers' matrices once for each direction
+MOST_ARRANGED_BYTES = 2**28  # up to this, the layers' matrices, or the head, are held once for each direction
 _HEAP_SLACK = 0.15
 _MARGIN = 1.06
 
@@ -45,9 +45,12 @@ def resident_bytes(sizes: Footprint, dtype: str, shards: int, passing: int, data
     lasting, runtime = sum(sizes.sharded(shards).state), _IMPORTS_BYTES + _CUDA_LIBRARIES_BYTES * _torch_has_cuda()
     matrices = width * sum(n * w.size for layer, n in shape.distinct_layers for w in layer.weights if w.adapted)
     frozen_in_place = not sizes.full and shards == 1
-    arranged = frozen_in_place and not sizes.quantization and shape.family.fast_path and matrices <= MOST_ARRANGED_BYTES
+    may_arrange = frozen_in_place and not sizes.quantization and shape.family.fast_path
+    # The head's own weight stays beside its two copies.
+    copies = [count * size for count, size in ((1, matrices), (2, width * sizes.table)) if size <= MOST_ARRANGED_BYTES]
+    arranged = may_arrange and bool(copies)
     if arranged:
-        lasting += matrices
+        lasting += sum(copies)
     if width < FLOAT:
         first, doubling, most = _KERNEL_BYTES
         passes = data.passes or math.inf

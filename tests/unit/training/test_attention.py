@@ -15,6 +15,7 @@ from tuning_sdk.training.model import empty_model
 from tuning_sdk.training.torch import flex_attention, passes
 from tuning_sdk.training.torch.blocked_attention import BlockedAttention, Blocking
 from tuning_sdk.training.torch.flex_attention import BLOCK_TOKENS, FlexAttention, tree_mask
+from tuning_sdk.training.torch.hooks import Heads
 
 CPU = torch.device("cpu")
 
@@ -31,17 +32,18 @@ def visible(tree, window):
     return (key <= key[:, None]) & (key[:, None] < tree.subtree_end) & near
 
 
-def by_the_rule(tree, query, key, value, *, scale, window, cap):
+def by_the_rule(tree, rows, heads):
+    (query, key, value), (*_, scale, window, cap) = heads.split(rows), heads
     key, value = (tensor.repeat_interleave(2, 1) for tensor in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) * scale
     scores = cap * torch.tanh(scores / cap) if cap else scores
     weights = scores.masked_fill(torch.from_numpy(~visible(tree, window)), -torch.inf).softmax(-1)
-    return torch.einsum("hqk,khd->qhd", weights, value)
+    return torch.einsum("hqk,khd->qhd", weights, value).flatten(1)
 
 
 def random_heads(tree, **options):
     torch.manual_seed(0)
-    return [torch.randn(len(tree), heads, 16, **options) for heads in (4, 2, 2)]
+    return torch.randn(len(tree), (4 + 2 + 2) * 16, **options)
 
 
 @pytest.mark.parametrize("blocking", [Blocking(128, 1024), Blocking(48, 200), Blocking(256, 0)], ids=str)
@@ -50,8 +52,8 @@ def test_blocked_attention_follows_the_rule(blocking, window, cap):
     tree = tree_of(5, 150, 90)
     inputs, outcomes = random_heads(tree, requires_grad=True), []
     for kernel in (BlockedAttention(tree, CPU, blocking), partial(by_the_rule, tree)):
-        output = kernel(*inputs, scale=0.3, window=window, cap=cap)
-        outcomes.append([output, *torch.autograd.grad(output, inputs, inputs[0])])
+        output = kernel(inputs, Heads(4, 2, 16, 0.3, window, cap))
+        outcomes.append([output, *torch.autograd.grad(output, inputs, inputs[:, :64].contiguous())])
     torch.testing.assert_close(*outcomes, atol=1e-4, rtol=1e-4)
 
 
@@ -110,7 +112,7 @@ def test_flex_attention_is_used_only_if_it_agrees_with_plain_matmuls(monkeypatch
 def test_the_compiled_flex_kernel_follows_the_rule_at_each_length():
     with torch.no_grad():
         for number, (tree, window) in enumerate([(tree_of(5, 150), None), (tree_of(5, 150, 700), 130)]):
-            inputs, options = random_heads(tree), {"scale": 0.3, "window": window, "cap": 1.5}
+            inputs, heads = random_heads(tree), Heads(4, 2, 16, 0.3, window, 1.5)
             with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
-                output = FlexAttention(tree, CPU)(*inputs, **options)
-            torch.testing.assert_close(output, by_the_rule(tree, *inputs, **options), atol=1e-4, rtol=1e-4)
+                output = FlexAttention(tree, CPU)(inputs, heads)
+            torch.testing.assert_close(output, by_the_rule(tree, inputs, heads), atol=1e-4, rtol=1e-4)

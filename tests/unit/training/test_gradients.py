@@ -68,6 +68,7 @@ LONG_ROPE = {
 }
 VARIANTS = {
     "biases and a tied head": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "an unusual activation": ("llama", {"hidden_act": "gelu_new"}),
     "dropout in the config": ("phi3", {"attention_dropout": 0.3, "resid_pdrop": 0.3, "sliding_window": 16}),
     "a window that the family ignores": ("llama", {"sliding_window": 8}),
     "a window on some layers": ("qwen2", {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}),

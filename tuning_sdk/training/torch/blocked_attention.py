@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tuning_sdk.datasets.packing import Indices, PrefixTree
+from tuning_sdk.training.torch.hooks import Heads
 
 _KEY_ALIGNMENT = 32  # the CPU's softmax is half as fast on other lengths
 _QUERY_ALIGNMENT = 16  # a CPU builds kernels for each shape of block, which takes time and memory
@@ -29,6 +30,7 @@ GPU_BLOCKING = Blocking(256, 0)
 
 class _Block(NamedTuple):
     size: int
+    queries: slice | Tensor  # their rows
     key_runs: list[tuple[int, int]]  # the start and length of each
     first_masked: int  # every query sees the keys before this one
     bias: Tensor  # [queries, 1, keys from there on]
@@ -45,15 +47,11 @@ class BlockedAttention:
         self._queries = np.arange(len(tree)) if queries is None else queries
         self._blocks: dict[int | None, list[_Block]] = {}
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, cap: float | None
-    ) -> Tensor:
-        """Take and return [tokens, heads, width]."""
-        if window is not None and window > self._tree.positions.max():
-            window = None
+    def __call__(self, rows: Tensor, heads: Heads) -> Tensor:
+        window = heads.window if heads.window and heads.window <= self._tree.positions.max() else None
         if window not in self._blocks:
-            self._blocks[window] = [self._block(part[:, None], window, query.dtype) for part in self._query_blocks()]
-        return _Attend.apply(query, key, value, self._blocks[window], scale, cap, torch.is_grad_enabled())
+            self._blocks[window] = [self._block(part[:, None], window, rows.dtype) for part in self._query_blocks()]
+        return _Attend.apply(rows, heads, self._blocks[window], torch.is_grad_enabled())
 
     def _query_blocks(self) -> list[Indices]:
         """Start a block where a long branch ends, since the next one has no use for its keys."""
@@ -89,8 +87,10 @@ class BlockedAttention:
         first_masked = int(hidden.any(0).argmax()) // _KEY_ALIGNMENT * _KEY_ALIGNMENT
         bias = np.where(hidden[:, None, first_masked:], np.float32(-np.inf), np.float32(0))
         edges = np.flatnonzero(np.diff(used, prepend=False, append=False)).reshape(-1, 2).tolist()
+        first, last = int(queries[0, 0]), int(queries[-1, 0])
         return _Block(
             len(queries),
+            slice(first, last + 1) if last - first < len(queries) else torch.from_numpy(queries[:, 0]).to(self._device),
             [(start, stop - start) for start, stop in edges],
             first_masked,
             torch.from_numpy(bias).to(dtype).to(self._device),
@@ -99,71 +99,73 @@ class BlockedAttention:
 
 
 class _Attend(torch.autograd.Function):
-    """Within it, a block's rows are [key heads, queries x heads for each key head, width]."""
+    """Within it, a block's queries are [key heads, tokens x heads for each key head, width]."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        blocks: list[_Block],
-        scale: float,
-        cap: float | None,
-        training: bool,
-    ) -> Tensor:
-        pairs, output = torch.stack([key.transpose(0, 1), value.transpose(0, 1)]), query.new_empty(query.shape)
+    def forward(ctx: Any, rows: Tensor, heads: Heads, blocks: list[_Block], training: bool) -> Tensor:
+        all_queries, pairs = _by_key_head(rows, heads)
+        output = rows.new_empty(sum(block.size for block in blocks), heads.queries * heads.width)
         kept = []
-        for block, queries, outputs in zip(blocks, *_cut(blocks, key.shape[1], query, output), strict=True):
-            keys, values = _gather(pairs, block).unbind()
-            weights, _ = _weights(queries.flatten(1, 2), keys, block, scale, cap)
+        for block, outputs in zip(blocks, _cut(output, heads, blocks), strict=True):
+            queries, (keys, values) = all_queries[:, block.queries].flatten(1, 2), _gather(pairs, block).unbind()
+            weights, _ = _weights(queries, keys, block, heads)
             outputs.copy_(torch.bmm(weights, values).view_as(outputs))
-            kept.append(weights if training and block.keeps_weights and not cap else None)
-        ctx.blocks, ctx.scale, ctx.cap = blocks, scale, cap
-        ctx.save_for_backward(query, pairs, *kept)
+            kept.append(weights if training and block.keeps_weights and not heads.cap else None)
+        ctx.heads, ctx.blocks = heads, blocks
+        ctx.save_for_backward(rows, *kept)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, pairs, *kept = ctx.saved_tensors
-        query_grad, pairs_grad = query.new_empty(query.shape), torch.zeros_like(pairs, dtype=torch.float32)
-        parts = _cut(ctx.blocks, pairs.shape[1], query, grad, query_grad)
-        for block, weights, queries, grads, query_grads in zip(ctx.blocks, kept, *parts, strict=True):
-            gathered, rows, rows_grad = _gather(pairs, block), queries.flatten(1, 2), grads.flatten(1, 2)
-            keys, values = gathered.unbind()
-            weights, squashed = _weights(rows, keys, block, ctx.scale, ctx.cap) if weights is None else (weights, None)
-            scores_grad = torch._softmax_backward_data(torch.bmm(rows_grad, values.mT), weights, -1, weights.dtype)
+        (rows, *kept), heads, blocks = ctx.saved_tensors, ctx.heads, ctx.blocks
+        rows_grad = torch.empty_like(rows) if len(grad) == len(rows) else torch.zeros_like(rows)
+        (all_queries, pairs), (query_grads, pairs_grad) = _by_key_head(rows, heads), _by_key_head(rows_grad, heads)
+        total = pairs.new_zeros(pairs.shape, dtype=torch.float32)
+        for block, weights, grads in zip(blocks, kept, _cut(grad, heads, blocks), strict=True):
+            queries, gathered, flat_grads = all_queries[:, block.queries], _gather(pairs, block), grads.flatten(1, 2)
+            queries, (keys, values), squashed = queries.flatten(1, 2), gathered.unbind(), None
+            if weights is None:
+                weights, squashed = _weights(queries, keys, block, heads)
+            scores_grad = _scaled_product(flat_grads, values.mT, heads.scale)
+            torch._softmax_backward_data(scores_grad, weights, -1, weights.dtype, grad_input=scores_grad)
             if squashed is not None:
                 scores_grad = torch.ops.aten.tanh_backward(scores_grad, squashed)
-            query_grads.copy_(torch.bmm(scores_grad, keys).view_as(query_grads))
-            torch.bmm(scores_grad.mT, rows, out=keys)  # their gradients take their place
-            torch.bmm(weights.mT, rows_grad, out=values)
+            query_grads[:, block.queries] = torch.bmm(scores_grad, keys).view_as(grads)
+            torch.bmm(scores_grad.mT, queries, out=keys)  # their gradients take their place
+            torch.bmm(weights.mT, flat_grads, out=values)
             runs_grads = gathered.float().split_with_sizes([length for _, length in block.key_runs], 2)
-            torch._foreach_add_([pairs_grad.narrow(2, *run) for run in block.key_runs], runs_grads)
-        pairs_grad[0].mul_(ctx.scale)
-        key_grad, value_grad = pairs_grad.transpose(1, 2).to(query.dtype, memory_format=torch.contiguous_format)
-        return query_grad.mul_(ctx.scale), key_grad, value_grad, None, None, None, None
+            torch._foreach_add_([total.narrow(2, *run) for run in block.key_runs], runs_grads)
+        pairs_grad.copy_(total)
+        return rows_grad, None, None, None
 
 
-def _cut(blocks: list[_Block], key_heads: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
-    sizes = [block.size for block in blocks]
-    return [tensor.unflatten(1, (key_heads, -1)).transpose(0, 1).split_with_sizes(sizes, 1) for tensor in tensors]
+def _by_key_head(rows: Tensor, heads: Heads) -> tuple[Tensor, Tensor]:
+    """View the queries as [key heads, tokens, heads for each, width], and the rest as [2, key heads, tokens, width]."""
+    queries, pairs = rows.tensor_split([heads.queries * heads.width], 1)
+    return (
+        queries.view(len(rows), heads.keys, -1, heads.width).transpose(0, 1),
+        pairs.view(len(rows), 2, heads.keys, heads.width).permute(1, 2, 0, 3),
+    )
+
+
+def _cut(rows: Tensor, heads: Heads, blocks: list[_Block]) -> tuple[Tensor, ...]:
+    by_key_head = rows.view(len(rows), heads.keys, -1, heads.width).transpose(0, 1)
+    return by_key_head.split_with_sizes([block.size for block in blocks], 1)
 
 
 def _gather(pairs: Tensor, block: _Block) -> Tensor:
     return torch.cat([pairs.narrow(2, *run) for run in block.key_runs], 2)
 
 
-def _weights(
-    rows: Tensor, keys: Tensor, block: _Block, scale: float, cap: float | None
-) -> tuple[Tensor, Tensor | None]:
+def _scaled_product(left: Tensor, right: Tensor, scale: float) -> Tensor:
+    return left.new_empty(*left.shape[:2], right.shape[2]).baddbmm_(left, right, beta=0, alpha=scale)
+
+
+def _weights(queries: Tensor, keys: Tensor, block: _Block, heads: Heads) -> tuple[Tensor, Tensor | None]:
     """Return the attention weights and, under a soft cap, the scores' hyperbolic tangent."""
-    key_heads, key_count, _ = keys.shape
-    scores = rows.new_empty(key_heads, rows.shape[1], key_count)
-    scores.baddbmm_(rows, keys.mT, beta=0, alpha=scale / (cap or 1))
-    squashed = None
-    if cap:
+    scores, squashed = _scaled_product(queries, keys.mT, heads.scale / (heads.cap or 1)), None
+    if heads.cap:
         squashed = scores.tanh_()
-        scores = squashed * cap
-    scores.view(key_heads, block.size, -1, key_count)[..., block.first_masked :].add_(block.bias)
-    return scores.softmax(-1), squashed
+        scores = squashed * heads.cap
+    scores.view(heads.keys, block.size, -1, scores.shape[2])[..., block.first_masked :].add_(block.bias)
+    return torch.softmax(scores, -1, out=scores), squashed

@@ -24,7 +24,7 @@ from tuning_sdk.training.adapter import attach_adapter
 from tuning_sdk.training.engine import StepResult
 from tuning_sdk.training.layout import Layout
 from tuning_sdk.training.model import empty_model, model_files
-from tuning_sdk.training.torch import flex_attention, matmuls, passes
+from tuning_sdk.training.torch import flex_attention, passes
 from tuning_sdk.training.torch.group import Group
 from tuning_sdk.training.torch.optimizer import Optimizer
 from tuning_sdk.training.torch.placement import is_sharded, place_weights
@@ -80,12 +80,8 @@ class TorchEngine:
         self._pass = passes.create_pass(model, _kernels(model, group.device, dtype), group.device)
         self._adapters = [module for name, module in model.named_modules() if name.endswith(".lora_A")]
         self._optimizer = Optimizer(place_weights(model, self._pass, stored, parameters, group), parameters, group)
-        linears = [module for module in model.modules() if hasattr(module, "lora_A")]
-        on_cpu_whole = group.device.type == "cpu" and not is_sharded(parameters)
-        is_tree = isinstance(self._pass, passes.TreePass)
-        if on_cpu_whole and is_tree and parameters.method == "lora" and matmuls.worth_arranging(linears):
-            for linear in linears:
-                host_memory.discard(matmuls.arrange(linear))
+        if group.device.type == "cpu" and parameters.method == "lora" and not is_sharded(parameters):
+            self._pass.arrange_weights()
 
     @property
     def is_leader(self) -> bool:

@@ -5,7 +5,7 @@ The kernel is compiled for any length. A window is a number in a tensor, so that
 
 import logging
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from tuning_sdk.datasets.examples import TokenSequence
 from tuning_sdk.datasets.packing import PrefixTree
 from tuning_sdk.training.torch.blocked_attention import GPU_BLOCKING, BlockedAttention
-from tuning_sdk.training.torch.hooks import Attention, soft_cap
+from tuning_sdk.training.torch.hooks import Attention, Heads
 
 logger = logging.getLogger(__name__)
 
@@ -60,17 +60,14 @@ class FlexAttention:
         self._tree, self._device = tree, device
         self._masks: dict[int | None, TreeMask] = {}
 
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, *, scale: float, window: int | None, cap: float | None
-    ) -> Tensor:
-        """Take and return [tokens, heads, width]."""
-        if window not in self._masks:
+    def __call__(self, rows: Tensor, heads: Heads) -> Tensor:
+        if (window := heads.window) not in self._masks:
             self._masks[window] = tree_mask(self._tree, window, self._device)
         # The kernel's output has the strides of its query, so these are views both ways.
-        inputs = [tensor.contiguous()[None].transpose(1, 2) for tensor in (query, key, value)]
+        inputs = [tensor.contiguous()[None].transpose(1, 2) for tensor in heads.split(rows)]
         for tensor in inputs:
             torch._dynamo.maybe_mark_dynamic(tensor, 2)
-        return _kernel()(*inputs, self._masks[window], scale, cap).transpose(1, 2).squeeze(0)
+        return _kernel()(*inputs, self._masks[window], heads.scale, heads.cap).transpose(1, 2).reshape(len(rows), -1)
 
 
 def tree_mask(tree: PrefixTree, window: int | None, device: torch.device) -> TreeMask:
@@ -104,16 +101,16 @@ def works_for(decoder: Any, device: torch.device, dtype: torch.dtype) -> bool:
 
     It needs Triton and a C compiler, and whether a head's width fits in shared memory depends on the GPU.
     """
-    attention, config = decoder.layers[0].self_attn, decoder.config
+    heads = Heads.of(decoder.layers[0].self_attn)._replace(window=None)
     rows = [np.r_[np.zeros(300), np.full(length, length)].astype(np.int32) for length in (50, 140)]
     tree = PrefixTree.of([TokenSequence(ids, ids > 0) for ids in rows]).padded(4 * BLOCK_TOKENS)
-    heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
-    inputs = [torch.randn(len(tree), count, attention.head_dim, device=device, dtype=dtype) for count in heads]
+    inputs = torch.randn(len(tree), (heads.queries + 2 * heads.keys) * heads.width, device=device, dtype=dtype)
 
     def outcome(kernel: Attention) -> list[Tensor]:
-        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        output = kernel(*leaves, scale=attention.scaling, window=None, cap=soft_cap(config))
-        return [output.detach(), *torch.autograd.grad(output, leaves, inputs[0])]
+        output, grad = torch.autograd.functional.vjp(
+            partial(kernel, heads=heads), inputs, heads.split(inputs)[0].flatten(1).contiguous()
+        )
+        return [output, *heads.split(grad)]
 
     try:
         pairs = zip(

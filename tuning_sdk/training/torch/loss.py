@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tuning_sdk.training.torch.matmuls import Linears
+
 
 class Chunks(NamedTuple):
     logit_rows: int  # made by one matmul
@@ -16,10 +18,12 @@ GPU_CHUNKS = Chunks(1024, 256)
 
 
 def head_loss(
-    hidden: Tensor, head: Tensor, labels: Tensor, scale: float, transform: tuple[float, float | None], chunks: Chunks
+    hidden: Tensor, head: Linears, labels: Tensor, scale: float, transform: tuple[float, float | None], chunks: Chunks
 ) -> Tensor:
     """Return the summed loss of the rows of `hidden`. Its backward pass gives the gradient of `scale` times that."""
-    return _HeadLoss.apply(hidden, head, labels, scale, transform, chunks, torch.is_grad_enabled())
+    return _HeadLoss.apply(
+        hidden, head.modules[0].weight, head, labels, scale, transform, chunks, torch.is_grad_enabled()
+    )
 
 
 def logit_loss(logits: Tensor, labels: Tensor, scale: float, chunks: Chunks) -> Tensor:
@@ -32,7 +36,8 @@ class _HeadLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        head: Tensor,
+        weight: Tensor,
+        head: Linears,
         labels: Tensor,
         scale: float,
         transform: tuple[float, float | None],
@@ -41,22 +46,22 @@ class _HeadLoss(torch.autograd.Function):
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_grad = torch.empty_like(hidden) if training else None
-        head_grad = torch.zeros_like(head) if training and ctx.needs_input_grad[1] else None
-        buffer = hidden.new_empty(min(len(hidden), chunks.logit_rows), len(head))
+        head_grad = torch.zeros_like(weight) if training and ctx.needs_input_grad[1] else None
         for start in range(0, len(hidden), chunks.logit_rows):
             rows = slice(start, start + chunks.logit_rows)
-            logits = torch.mm(hidden[rows], head.T, out=buffer[: len(hidden[rows])])
+            logits = head.forward(hidden[rows])
             total += _cross_entropy(logits, labels[rows], logits if training else None, 1.0, transform, chunks)
             if hidden_grad is not None:
-                hidden_grad[rows].addmm_(logits, head, beta=0, alpha=scale * transform[0])
+                torch.mul(head.backward(logits), scale * transform[0], out=hidden_grad[rows])
             if head_grad is not None:
                 head_grad.addmm_(logits.T, hidden[rows], alpha=scale * transform[0])
+            del logits
         ctx.save_for_backward(hidden_grad, head_grad)
         return total
 
     @staticmethod
     def backward(ctx: Any, _one: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.saved_tensors, None, None, None, None, None
+        return *ctx.saved_tensors, None, None, None, None, None, None
 
 
 class _LogitLoss(torch.autograd.Function):

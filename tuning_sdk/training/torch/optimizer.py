@@ -72,7 +72,7 @@ class Optimizer:
 
     @torch.no_grad()
     def _refresh_parameters(self) -> None:
-        if self._settings.dtype != "float32" and not self._is_sharded:
+        if not self._is_sharded:  # a copy onto itself does nothing
             torch._foreach_copy_(self._parameters, self._masters)  # type: ignore[arg-type]
 
     def _local_state(self, moments: bool) -> Iterator[tuple[str, nn.Parameter, Tensor]]:

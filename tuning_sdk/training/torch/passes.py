@@ -15,8 +15,9 @@ from tuning_sdk.architectures.families import family_of
 from tuning_sdk.datasets import packing
 from tuning_sdk.datasets.examples import TokenSequence
 from tuning_sdk.datasets.packing import MicroBatch, PrefixTree
+from tuning_sdk.training import host_memory
 from tuning_sdk.training.model import decoder_layers, logit_transform
-from tuning_sdk.training.torch import blocked_attention, flex_attention, loss
+from tuning_sdk.training.torch import blocked_attention, flex_attention, loss, matmuls
 from tuning_sdk.training.torch.blocked_attention import BlockedAttention
 from tuning_sdk.training.torch.hooks import Attention, Batch, Hooks
 
@@ -68,6 +69,12 @@ class Pass(nn.Module, ABC):
     def _tensor(self, array: Any) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
+    def join_adapters(self) -> None:
+        """Call this once the weights are placed."""
+
+    def arrange_weights(self) -> None:
+        """Lay out frozen, whole weights for a CPU's kernels, where that pays."""
+
     @abstractmethod
     def split(self, sequences: Sequence[TokenSequence], token_budget: int, devices: int) -> list[MicroBatch]: ...
 
@@ -89,12 +96,28 @@ class TreePass(Pass):
         super().__init__(model, kernels, device)
         self.decoder = model.get_decoder()
         self.head = model.get_output_embeddings()
+        self._logits = matmuls.Linears(self.head)
         self._transform = logit_transform(model)
         self._hooks = Hooks(self.decoder)
         rope = self.decoder.config.rope_parameters
         self._short_limit = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
         # transformers builds no mask for a kind of attention that it doesn't know.
         self.decoder.config._attn_implementation_internal = "prefix_tree"
+
+    def join_adapters(self) -> None:
+        for projection in self._hooks.projections:
+            projection.join_adapters()
+
+    def arrange_weights(self) -> None:
+        layers = [projection.linears for projection in self._hooks.projections]
+        if matmuls.worth_arranging(*layers):
+            for linears in layers:
+                linears.arrange()
+                for module in linears.modules:
+                    host_memory.discard(module.weight)
+                    module.weight = None
+        if matmuls.worth_arranging(self._logits):  # its weight stays, since it may be the embedding's too
+            self._logits.arrange()
 
     def split(self, sequences: Sequence[TokenSequence], token_budget: int, devices: int) -> list[MicroBatch]:
         if self._short_limit is None:
@@ -122,7 +145,7 @@ class TreePass(Pass):
         tokens, positions, scored, labels = map(self._tensor, (tree.tokens, tree.positions, tree.scored, tree.labels))
         hidden = self.decoder(input_ids=tokens[None], position_ids=positions[None], use_cache=False).last_hidden_state
         hidden = hidden.squeeze(0).index_select(0, scored)
-        return loss.head_loss(hidden, self.head.weight, labels, scale, self._transform, kernels.chunks)
+        return loss.head_loss(hidden, self._logits, labels, scale, self._transform, kernels.chunks)
 
 
 class RowsPass(Pass):

@@ -24,7 +24,7 @@ from tuning_sdk.training.torch.passes import Pass
 @dataclass(frozen=True)
 class TrainedWeight:
     parameter: nn.Parameter  # the model's: in the type of the arithmetic, or FSDP's float32 shard
-    master: Tensor  # this device's float32 values; the parameter's own memory where that is float32 too
+    master: Tensor  # this device's float32 values, which may be the parameter's own memory
 
 
 def is_sharded(parameters: PipelineParameters) -> bool:
@@ -81,6 +81,7 @@ def place_weights(
         if sharded:
             _shard(unit, parameters, group)
         _release(sources, (*unit.parameters(), *masters.values(), *root.buffers()))
+    root.join_adapters()
     placed = dict(model.named_parameters())
     return {
         name: TrainedWeight(placed[name], placed[name].detach().to_local() if master is None else master)

@@ -1,5 +1,6 @@
 """RMS norm and rotary embedding, with fewer passes over memory than autograd makes and no float32 copy kept."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,57 +16,61 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float, plus_one: bool) -> Tensor:
         length = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True, dtype=torch.float32)
-        factor = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        factor = torch.full_like(length, epsilon).addcmul_(length, length, value=1 / len(weight)).rsqrt_()
         ctx.plus_one = plus_one
         ctx.save_for_backward(inputs, weight, factor)
-        output = torch.mul(inputs, factor, out=inputs.new_empty(inputs.shape))
+        output = torch.mul(inputs, factor, out=torch.empty_like(inputs))
         return output.addcmul_(output, weight) if plus_one else output.mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
         inputs, weight, factor = ctx.saved_tensors
-        dtype = weight.dtype
-        weight = weight + 1 if ctx.plus_one else weight
-        # With a mean of zero, layer norm's fused kernel gives this gradient less its own mean along the row.
-        # On a CPU it takes float32 statistics only beside a float32 weight, and on CUDA only a weight like the input.
-        input_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
-            grad,
-            inputs,
-            weight.shape,
-            torch.zeros_like(factor),
-            factor,
-            weight if weight.is_cuda else weight.float(),
-            None,
-            [True, ctx.needs_input_grad[1], False],
+        width, weight_grad = len(weight), None
+        if ctx.needs_input_grad[1]:
+            # This is a layer norm's gradient, with a mean of zero. On a CPU its kernel takes float32 statistics only
+            # beside a float32 weight, and on CUDA only a weight like the input.
+            like = weight if weight.is_cuda else weight.float()
+            weight_grad = torch.ops.aten.native_layer_norm_backward(
+                grad, inputs, [width], torch.zeros_like(factor), factor, like, None, [False, True, False]
+            )[1].to(weight.dtype)
+        scaled = torch.addcmul(grad, grad, weight) if ctx.plus_one else grad * weight
+        # Weight normalisation, which has a fused kernel, sets each row to a length. Here that is the width's root.
+        length = inputs.new_full((factor.numel(), 1), math.sqrt(width))
+        input_grad, _ = torch.ops.aten._weight_norm_interface_backward.default(
+            scaled.view(-1, width), inputs.view(-1, width), length, length / factor.view(-1, 1), 0
         )
-        mean = (grad @ weight[:, None]).mul_(factor / len(weight))
-        return input_grad.add_(mean), weight_grad.to(dtype) if ctx.needs_input_grad[1] else None, None, None
+        return input_grad.view_as(inputs), weight_grad, None, None
 
 
-def rotation(cos: Tensor, sin: Tensor, width: int, dtype: torch.dtype) -> tuple[Tensor, Tensor, int]:
-    """Turn a model's tables into what `rotate` takes. Channels beyond the tables' own are left as they are."""
-    cos, sin, half = cos[0, :, None].to(dtype), sin[0, :, None].to(dtype), cos.shape[-1] // 2
-    rest = cos.new_zeros(len(cos), 1, width - 2 * half)
-    return torch.cat([cos, rest + 1], -1), torch.cat([-sin[..., :half], sin[..., half:], rest], -1), half
+def rotation(cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Turn a model's tables into what `rotate_` takes."""
+    first, second = sin[0, :, None].to(dtype).chunk(2, -1)
+    return cos[0, :, None].to(dtype), torch.cat([-first, second], -1)
 
 
-def rotate(inputs: Tensor, cos: Tensor, signed_sin: Tensor, half: int) -> Tensor:
-    """Apply the rotary embedding to [tokens, heads, width]."""
-    return _Rotate.apply(inputs, cos, signed_sin, half)
+def rotate_(rows: Tensor, heads: int, width: int, cos: Tensor, signed_sin: Tensor) -> Tensor:
+    """Apply the rotary embedding to the first `heads` heads of each row, as far as the tables reach into each.
+
+    The backward pass overwrites its gradient.
+    """
+    return _Rotate.apply(rows, heads, width, cos, signed_sin)
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, cos: Tensor, signed_sin: Tensor, half: int) -> Tensor:
-        ctx.tables = cos, signed_sin, half
-        return _swapped(inputs, half).mul_(signed_sin).addcmul_(inputs, cos)
+    def forward(ctx: Any, rows: Tensor, *turn: Any) -> Tensor:
+        ctx.turn = turn
+        ctx.mark_dirty(rows)
+        return _turned(rows, *turn, direction=1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        cos, signed_sin, half = ctx.tables
-        return _swapped(grad, half).mul_(-signed_sin).addcmul_(grad, cos), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return _turned(grad, *ctx.turn, direction=-1), None, None, None, None
 
 
-def _swapped(inputs: Tensor, half: int) -> Tensor:
-    first, second, rest = inputs.tensor_split([half, 2 * half], -1)
-    return torch.cat([second, first, rest], -1)
+def _turned(rows: Tensor, heads: int, width: int, cos: Tensor, signed_sin: Tensor, *, direction: int) -> Tensor:
+    channels = cos.shape[-1]
+    part = rows.view(len(rows), -1, width)[:, :heads, :channels]
+    swapped = part.roll(channels // 2, -1)
+    part.mul_(cos).addcmul_(swapped, signed_sin, value=direction)
+    return rows

@@ -5,134 +5,161 @@ An adapter's gradient goes straight into its float32 `total_grad`: autograd's ow
 tensors would cost more than computing them.
 """
 
-from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.activations import GELUTanh, SiLUActivation
 
-from tuning_sdk.training.torch.matmuls import backward_product, forward_product
+from tuning_sdk.training.torch.matmuls import Linears
 
 _Narrow = tuple[Tensor | None, Tensor | None]  # the adapters' narrow product, and the inputs that dropout kept
 
 
-class Projection:
-    """Applies each of some linear modules to the same rows. Either all of them have an adapter or none has."""
+class _Adapters:
+    """The adapters of some linear modules as one, since a product this narrow costs less than calling for it.
 
-    def __init__(self, *linears: Any) -> None:
-        self._linears = linears
+    Each A becomes rows of `down`, and each B a block on the diagonal of `up`.
+    """
 
-    def __call__(self, inputs: Tensor) -> tuple[Tensor, ...]:
-        return _Project.apply(self, inputs, *self._trained())
+    def __init__(self, linears: Linears) -> None:
+        self.first, modules = linears.modules[0], linears.modules
+        self.scale: float = self.first.lora_scale
+        downs, ups = [module.lora_A.weight for module in modules], [module.lora_B.weight for module in modules]
+        self.weights = [*downs, *ups]
+        with torch.no_grad():
+            self.down, self.up = torch.cat(downs), torch.block_diag(*ups)
+        self._widths = linears.widths
+        for weight, part in zip(self.weights, self._parts(self.down, self.up), strict=True):
+            weight.data = part
 
-    def gated(self, gate: Tensor, up: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
-        """Apply the one module to `activation(gate) * up`."""
-        return _ProjectGated.apply(self, activation, gate, up, *self._trained())
+    def _parts(self, down: Tensor, up: Tensor) -> list[Tensor]:
+        if (count := len(self._widths)) == 1:
+            return [down, up]
+        rank = len(down) // count
+        blocks = (rows.narrow(1, index * rank, rank) for index, rows in enumerate(up.split_with_sizes(self._widths)))
+        return [*down.chunk(count), *blocks]
 
     @cached_property
-    def _adapters(self) -> tuple[list[Any], list[Any]] | None:
-        """The adapters' A and B. Unlike the base weights, which FSDP swaps, they stay once they are placed."""
-        if not hasattr(self._linears[0], "lora_A"):
-            return None
-        return [linear.lora_A.weight for linear in self._linears], [linear.lora_B.weight for linear in self._linears]
+    def _total_grads(self) -> list[Tensor]:
+        return [weight.total_grad for weight in self.weights]
 
-    def _trained(self) -> list[Tensor | None]:
-        """Return the tensors that autograd is told of. One of an adapter's is enough to have `backward` called."""
-        if self._adapters:
-            return self._adapters[0][:1]
-        return [tensor for linear in self._linears for tensor in (linear.weight, linear.bias)]
+    def add_product(self, inputs: Tensor, output: Tensor) -> _Narrow:
+        kept = None
+        if self.first.lora_dropout and self.first.lora_A.training:
+            inputs, kept = torch.native_dropout(inputs, self.first.lora_dropout, True)
+        narrow = torch.mm(inputs, self.down.T)
+        output.addmm_(narrow, self.up.T, alpha=self.scale)
+        return narrow, kept
 
-    def forward(self, inputs: Tensor) -> tuple[list[Tensor], _Narrow]:
-        outputs = [forward_product(linear, inputs) for linear in self._linears]
-        if not self._adapters:
-            return outputs, (None, None)
-        (downs, ups), first, kept = self._adapters, self._linears[0], None
-        if first.lora_dropout and first.lora_A.training:
-            inputs, kept = torch.native_dropout(inputs, first.lora_dropout, True)
-        narrow = torch.mm(inputs, _joined(downs).T)
-        for output, up, part in zip(outputs, ups, narrow.chunk(len(ups), 1), strict=True):
-            output.addmm_(part, up.T, alpha=first.lora_scale)
-        return outputs, (narrow, kept)
-
-    def weight_grads(
-        self, inputs: Tensor, saved: _Narrow, grads: Sequence[Tensor]
-    ) -> tuple[list[Tensor | None], Tensor | None]:
-        """Return the gradients of what `_trained` gave, and that of the narrow product."""
-        narrow, kept = saved
-        if not self._adapters or narrow is None:
-            result: list[Tensor | None] = []
-            for linear, grad in zip(self._linears, grads, strict=True):
-                result += [torch.mm(grad.T, inputs), None if linear.bias is None else grad.sum(0)]
-            return result, None
-        (downs, ups), first = self._adapters, self._linears[0]
-        narrow_grad = _joined([torch.mm(grad, up) for up, grad in zip(ups, grads, strict=True)], 1)
+    def add_weight_grads(self, inputs: Tensor, narrow: Tensor, kept: Tensor | None, grad: Tensor) -> Tensor:
+        """Return the gradient of the narrow product."""
+        narrow_grad, up_grad = torch.mm(grad, self.up), torch.mm(narrow.T, grad).T
         if kept is not None:
             inputs = inputs * kept
-            narrow_grad /= 1 - first.lora_dropout
-        unscaled = [
-            *torch.mm(narrow_grad.T, inputs).chunk(len(downs)),
-            *(torch.mm(part.T, grad).T for grad, part in zip(grads, narrow.chunk(len(ups), 1), strict=True)),
-        ]
-        torch._foreach_add_([weight.total_grad for weight in (*downs, *ups)], unscaled, alpha=first.lora_scale)
-        return [None], narrow_grad
+            narrow_grad /= 1 - self.first.lora_dropout
+        torch._foreach_add_(self._total_grads, self._parts(torch.mm(narrow_grad.T, inputs), up_grad), alpha=self.scale)
+        return narrow_grad
 
-    def input_grad(self, narrow_grad: Tensor | None, kept: Tensor | None, grads: Sequence[Tensor]) -> Tensor:
-        total = None
-        for linear, grad in zip(self._linears, grads, strict=True):
-            total = backward_product(linear, grad, total)
-        assert total is not None
-        if not self._adapters or narrow_grad is None:
-            return total
-        down, scale = _joined(self._adapters[0]), self._linears[0].lora_scale
+    def add_input_grad(self, narrow_grad: Tensor, kept: Tensor | None, total: Tensor) -> None:
         if kept is None:
-            return total.addmm_(narrow_grad, down, alpha=scale)
-        return total.add_(torch.mm(narrow_grad, down).mul_(kept), alpha=scale)
+            total.addmm_(narrow_grad, self.down, alpha=self.scale)
+        else:
+            total.add_(torch.mm(narrow_grad, self.down).mul_(kept), alpha=self.scale)
 
 
-def _joined(tensors: list[Tensor], dim: int = 0) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+class Projection:
+    """Applies some linear modules to the same rows. Either all of them have an adapter or none has."""
+
+    def __init__(self, *modules: Any) -> None:
+        self.linears = Linears(*modules)
+        self._adapters: _Adapters | None = None
+
+    def join_adapters(self) -> None:
+        """Call this once the adapters have values. Their weights become views of joined matrices."""
+        if hasattr(self.linears.modules[0], "lora_A"):
+            self._adapters = _Adapters(self.linears)
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        """Return the modules' outputs, side by side."""
+        return _Project.apply(self, inputs, *self._trained(inputs))
+
+    def gated(self, gate_and_up: Tensor, activation: nn.Module) -> Tensor:
+        """Apply the modules to `activation(gate) * up`. The backward pass overwrites `gate_and_up`."""
+        return _ProjectGated.apply(self, activation, gate_and_up, *self._trained(gate_and_up))
+
+    def _trained(self, inputs: Tensor) -> list[Tensor | None]:
+        """Return the weights that autograd is told of. An adapter's serves only to have `backward` called."""
+        if self._adapters:
+            return [] if inputs.requires_grad else [self._adapters.weights[0]]
+        return [tensor for module in self.linears.modules for tensor in (module.weight, module.bias)]
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, _Narrow]:
+        output = self.linears.forward(inputs)
+        return output, self._adapters.add_product(inputs, output) if self._adapters else (None, None)
+
+    def weight_grads(self, inputs: Tensor, saved: _Narrow, grad: Tensor) -> tuple[list[Tensor | None], Tensor | None]:
+        """Return the gradients of what `_trained` gave, and that of the narrow product."""
+        narrow, kept = saved
+        if self._adapters and narrow is not None:
+            return [None], self._adapters.add_weight_grads(inputs, narrow, kept, grad)
+        result: list[Tensor | None] = []
+        for module, part in zip(self.linears.modules, grad.split(self.linears.widths, 1), strict=True):
+            result += [torch.mm(part.T, inputs), None if module.bias is None else part.sum(0)]
+        return result, None
+
+    def input_grad(self, narrow_grad: Tensor | None, kept: Tensor | None, grad: Tensor) -> Tensor:
+        total = self.linears.backward(grad)
+        if self._adapters and narrow_grad is not None:
+            self._adapters.add_input_grad(narrow_grad, kept, total)
+        return total
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, projection: Projection, inputs: Tensor, *_trained: Tensor | None) -> tuple[Tensor, ...]:
-        outputs, saved = projection.forward(inputs)
+    def forward(ctx: Any, projection: Projection, inputs: Tensor, *_trained: Tensor | None) -> Tensor:
+        output, saved = projection.forward(inputs)
         ctx.projection = projection
         ctx.save_for_backward(inputs, *saved)
-        return tuple(outputs)
+        return output
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, narrow, kept = ctx.saved_tensors
-        weight_grads, narrow_grad = ctx.projection.weight_grads(inputs, (narrow, kept), grads)
-        input_grad = ctx.projection.input_grad(narrow_grad, kept, grads) if ctx.needs_input_grad[1] else None
+        weight_grads, narrow_grad = ctx.projection.weight_grads(inputs, (narrow, kept), grad)
+        input_grad = ctx.projection.input_grad(narrow_grad, kept, grad) if ctx.needs_input_grad[1] else None
         return None, input_grad, *weight_grads
 
 
 class _ProjectGated(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        projection: Projection,
-        activation: Callable[[Tensor], Tensor],
-        gate: Tensor,
-        up: Tensor,
-        *_trained: Tensor | None,
+        ctx: Any, projection: Projection, activation: nn.Module, gate_and_up: Tensor, *_trained: Tensor | None
     ) -> Tensor:
-        (output,), saved = projection.forward(activation(gate).mul_(up))
+        gate, up = gate_and_up.chunk(2, 1)
+        output, saved = projection.forward(activation.forward(gate).mul_(up))
         ctx.projection, ctx.activation = projection, activation
-        ctx.save_for_backward(gate, up, *saved)
+        ctx.save_for_backward(gate_and_up, *saved)
         return output
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        gate, up, narrow, kept = ctx.saved_tensors
-        with torch.enable_grad():
-            gate = gate.detach().requires_grad_()
-            activated = ctx.activation(gate)
-        weight_grads, narrow_grad = ctx.projection.weight_grads(activated * up, (narrow, kept), grads)
-        product_grad = ctx.projection.input_grad(narrow_grad, kept, grads)
-        up_grad = product_grad * activated
-        (gate_grad,) = torch.autograd.grad(activated, gate, product_grad.mul_(up))
-        return None, None, gate_grad, up_grad, *weight_grads
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gate_and_up, narrow, kept = ctx.saved_tensors
+        gate_and_up = gate_and_up.detach()
+        gate, up = gate_and_up.chunk(2, 1)
+        activated = ctx.activation.forward(gate)
+        weight_grads, narrow_grad = ctx.projection.weight_grads(activated * up, (narrow, kept), grad)
+        product_grad = ctx.projection.input_grad(narrow_grad, kept, grad)
+        _replace_with_grad(gate, ctx.activation, up.mul_(product_grad))
+        torch.mul(product_grad, activated, out=up)
+        return None, None, gate_and_up, *weight_grads
+
+
+def _replace_with_grad(inputs: Tensor, activation: nn.Module, grad: Tensor) -> None:
+    if isinstance(activation, SiLUActivation):
+        torch.ops.aten.silu_backward.grad_input(grad, inputs, grad_input=inputs)
+    elif isinstance(activation, GELUTanh):
+        torch.ops.aten.gelu_backward.grad_input(grad, inputs, approximate="tanh", grad_input=inputs)
+    else:
+        inputs.copy_(torch.autograd.functional.vjp(activation, inputs, grad)[1])

@@ -24,6 +24,7 @@ from tuning_sdk.training.model import empty_model
 from tuning_sdk.training.torch import passes
 from tuning_sdk.training.torch.four_bit import FourBit
 from tuning_sdk.training.torch.group import Group
+from tuning_sdk.training.torch.hooks import Heads
 from tuning_sdk.training.torch.optimizer import Optimizer
 from tuning_sdk.training.torch.placement import is_sharded, place_weights
 
@@ -42,8 +43,8 @@ class _FlexShapes(torch.autograd.Function):
         return tuple(map(torch.empty_like, inputs))
 
 
-def _flex_shapes(query: Tensor, key: Tensor, value: Tensor, **_: Any) -> Tensor:
-    return _FlexShapes.apply(query.contiguous(), key.contiguous(), value.contiguous())
+def _flex_shapes(rows: Tensor, heads: Heads) -> Tensor:
+    return _FlexShapes.apply(*(part.contiguous() for part in heads.split(rows))).flatten(1)
 
 
 class _FourBitShapes(FourBit):
