@@ -34,7 +34,7 @@ def console() -> "Console":
     return Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else _PIPE_WIDTH)
 
 
-def table(
+def _table(
     columns: Sequence[str], rows: Iterable[Sequence[object]], *, title: str | None = None, right: Sequence[str] = ()
 ) -> "Table":
     """Return a plain table. The columns named in `right` are aligned right. Empty headings print no header."""
@@ -74,13 +74,13 @@ def print_table(
 ) -> None:
     """A pipe gets each row whole, on one line. A terminal too narrow for that goes without the `spare` columns."""
     out, rows = console(), list(rows)
-    shown = table(columns, rows, title=title, right=right)
+    shown = _table(columns, rows, title=title, right=right)
     if not sys.stdout.isatty():
         out.width = _UNWRAPPED
     elif spare and out.measure(shown, options=out.options.update_width(_UNWRAPPED)).maximum > out.width:
         kept = [name not in spare for name in columns]
         names, cells = list(compress(columns, kept)), (list(compress(row, kept)) for row in rows)
-        shown = table(names, cells, title=title, right=right)
+        shown = _table(names, cells, title=title, right=right)
     with out.capture() as captured:
         out.print(shown)
     click.echo("\n".join(map(str.rstrip, captured.get().splitlines())))

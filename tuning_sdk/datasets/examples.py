@@ -102,6 +102,10 @@ class Examples:
         ids, trained = self._columns["ids"], self._columns["trained"]
         return tuple(TokenSequence(ids[span], trained[span]) for span in map(slice, bounds, bounds[1:]))
 
+    def sequences(self, indices: Iterable[int]) -> list[TokenSequence]:
+        """Return the sequences of these examples, in one list."""
+        return [sequence for index in indices for sequence in self[index]]
+
     def __iter__(self) -> Iterator[tuple[TokenSequence, ...]]:
         return map(self.__getitem__, range(len(self)))
 

@@ -6,15 +6,16 @@ from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from tuning_sdk.architectures import ModelShape
+from tuning_sdk.planning.memory import KERNELS
 from tuning_sdk.planning.workload import Workload
 
 if TYPE_CHECKING:
-    from tuning_sdk.datasets.examples import Examples, TokenSequence
+    from tuning_sdk.datasets.examples import Examples
 
 _SHORT_JOB_STEPS = 256
 _HEAVIEST_STEPS = 4
 _PASS_TOKENS = 768
-_ALIGNMENT = 16  # the trainer pads a pass to a multiple of this
+_ALIGNMENT = KERNELS["cpu"].alignment
 _MANY_SHAPES = 24
 _HEAD_SHARE = 0.25  # a new number of labels needs new kernels for the head alone
 
@@ -43,7 +44,7 @@ def on_cpu(
     else:
         sizes = examples.example_tokens
         heaviest = sorted(taken, key=lambda indices: sizes[indices].sum())[-_HEAVIEST_STEPS:]
-        sequences = [_sequences(examples, indices) for indices in heaviest]
+        sequences = [examples.sequences(indices) for indices in heaviest]
         passes = min(passes, sum(min(len(rows), 1 + int(sizes[rows].sum()) // _PASS_TOKENS) for rows in taken))
         extremes = {
             "longest": min(workload.longest, max(int(sizes[indices].max()) for indices in taken)),
@@ -54,10 +55,6 @@ def on_cpu(
         once = math.ceil(len(evaluation) / batch_size) + evaluation.total_tokens // _PASS_TOKENS
         passes += min(once, _distinct_lengths(evaluation))
     return workload.model_copy(update=extremes | {"passes": None if passes == math.inf else round(passes)})
-
-
-def _sequences(examples: "Examples", indices: Iterable[int]) -> list["TokenSequence"]:
-    return [sequence for index in indices for sequence in examples[index]]
 
 
 @lru_cache(maxsize=8)
@@ -74,7 +71,7 @@ def _shapes(examples: "Examples", steps: Iterable[Iterable[int]], shape: ModelSh
         return math.inf
     is_tree, sizes, labels = shape.family.fast_path, set(), set()
     for indices in steps:
-        for part in packing.micro_batches(_sequences(examples, indices), _PASS_TOKENS, share_prefixes=is_tree):
+        for part in packing.micro_batches(examples.sequences(indices), _PASS_TOKENS, share_prefixes=is_tree):
             sizes.add(math.ceil(packing.computed_tokens(part) / _ALIGNMENT) if is_tree else packing.padded_tokens(part))
             labels.add(packing.label_count(part))
         if len(sizes) + len(labels) * _HEAD_SHARE >= _MANY_SHAPES:

@@ -11,8 +11,6 @@ from tuning_sdk.request import Method
 from tuning_sdk.units import GIB
 
 FLOAT = 4
-# The fast path joins the B matrices of modules that share an input, each beside zeros for this many others.
-_JOINED_WITH = {"q_proj": 2, "k_proj": 2, "v_proj": 2, "gate_proj": 1, "up_proj": 1}
 _WORKER_HOST_BYTES = 3 * GIB  # torch, CUDA's libraries and the compiler; a judgement
 _SYSTEM_HOST_BYTES = 2 * GIB
 
@@ -56,12 +54,6 @@ class Footprint:
         weights = [(weight, count) for layer, count in layers for weight in layer.weights]
         adapters = rank * sum(count * sum(weight.dims) for weight, count in weights if recipe.adapts(weight))
         self.trained = shape.text_parameters if self.full else adapters
-        self._joins_adapters = self.ours and shape.family.fast_path and not self.full
-        self._zeros = self._joins_adapters * sum(
-            count * rank * weight.dims[0] * _JOINED_WITH.get(weight.name.rpartition(".")[2], 0)
-            for weight, count in weights
-            if recipe.adapts(weight)
-        )
         self.largest = max(self.table, *(weight.size for weight, _ in weights))
         self.largest_layer = max(layer.parameters for layer, _ in layers)
         self.experts = sum(count * weight.size for weight, count in weights if weight.kind == "experts")
@@ -97,8 +89,8 @@ class Footprint:
         width = self.width
         master = FLOAT if self.recipe.master_dtype == "float32" or not self.full else width
         # Our trainer computes with a copy in the type of the arithmetic, unless FSDP makes that copy.
-        copied = self._joins_adapters or (self.ours and master != width and not (self.full and shards > 1))
-        weights += trained * ((width if copied else master) - width * self.full) + self._zeros * width
+        copied = self.ours and master != width and not (self.full and shards > 1)
+        weights += trained * ((width if copied else master) - width * self.full)
         return State(weights, trained * master * self.ours, trained * master * (2 + copied))
 
     @property

@@ -32,14 +32,15 @@ class Kernels(NamedTuple):
     least_tokens: int  # and to at least this
     logit_rows: int
     softmax_rows: int
+    most_logits: int
     attention_block: int = 0  # queries at a time; 0 for a fused kernel
     kept_keys: int = 0  # a block with no more keys keeps its attention weights
 
 
 KERNELS: dict[Device, Kernels] = {
-    "gpu": Kernels(128, 256, 1024, 256),
-    "old_gpu": Kernels(128, 256, 1024, 256, 256),
-    "cpu": Kernels(16, 16, 512, 8, 128, 1024),
+    "gpu": Kernels(128, 256, 1024, 256, 2**30),
+    "old_gpu": Kernels(128, 256, 1024, 256, 2**30, 256),
+    "cpu": Kernels(16, 16, 512, 8, 2**26, 128, 1024),
 }
 
 
@@ -160,7 +161,10 @@ class MemoryModel:
         if self.ours and not self.style.fused:  # the model makes all its logits, and the loss their gradient
             logits = (2 + capped) * labels * shape.vocab_size * (FLOAT if shape.float32_logits else width) + softmax
             return "loss", activations + self.full * labels * self.stream, logits, buffers, 0
-        logits = min(labels, kernels.logit_rows) * shape.vocab_size * width + softmax
+        logits = (
+            min(labels, kernels.logit_rows, kernels.most_logits // shape.vocab_size) * shape.vocab_size * width
+            + softmax
+        )
         return "loss", activations + 2 * labels * self.stream, logits, buffers, self.full * self.sizes.table * width
 
     def _layers(

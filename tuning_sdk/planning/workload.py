@@ -82,7 +82,7 @@ def _measure(examples: "Examples", batch_size: int, shuffle: bool) -> Workload:
         indices = order.step_examples(
             len(examples), 1 + step * steps // count, batch_size=batch_size, seed=0, shuffle=shuffle
         )
-        sequences = [sequence for index in indices for sequence in examples[index]]
+        sequences = examples.sequences(indices)
         tree, lengths = packing.PrefixTree.of(sequences), [len(sequence.ids) for sequence in sequences]
         highest = max(highest, int(tree.tokens.max(initial=0)))
         attended = int(tree.positions.sum()) + len(tree)

@@ -134,7 +134,7 @@ class TrainingLoop:
             seed=parameters.seed,
             shuffle=parameters.shuffle,
         )
-        sequences = [sequence for index in chosen for sequence in self._examples[index]]
+        sequences = self._examples.sequences(chosen)
         if not label_count(sequences):
             raise DatasetError(f"The examples of step {step} have no answer tokens to compute a loss on.")
         rate = learning_rate(parameters, step)
@@ -208,7 +208,7 @@ class TrainingLoop:
             if self._engine.agree(int(is_interrupted())):
                 return False
             indices = range(start, min(start + size, count))
-            total += self._engine.evaluate([sequence for index in indices for sequence in self._held_out[index]])
+            total += self._engine.evaluate(self._held_out.sequences(indices))
         loss = total / self._held_out.trained_tokens
         self._require_finite("evaluation loss", loss, self._step)
         self._evaluation_seconds = time.monotonic() - started

@@ -105,7 +105,7 @@ def test_other_models_match_on_the_plain_path(tmp_path, tiny_model, family, meth
 
 @pytest.mark.parametrize("family", ["gemma2", "granite"])
 def test_a_gpus_padding_and_loss_chunks_match(tmp_path, tiny_model, monkeypatch, family):
-    kernels = passes.Kernels(passes.OLD_GPU_KERNELS.attention, 128, 256, loss.Chunks(20, 8))
+    kernels = passes.Kernels(passes.OLD_GPU_KERNELS.attention, 128, 256, loss.Chunks(20, 8, 2**30))
     monkeypatch.setattr(passes, "CPU_KERNELS", kernels)
     parameters = jobs.parameters_for(tmp_path, tiny_model(family), method="full")
     assert_matches_stock(parameters, sequences=jobs.random_sequences(longest=200))

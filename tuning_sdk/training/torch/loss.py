@@ -11,10 +11,11 @@ from tuning_sdk.training.torch.matmuls import Linears
 class Chunks(NamedTuple):
     logit_rows: int  # made by one matmul
     softmax_rows: int  # in float32 at a time
+    most_logits: int  # made by one matmul, which a large vocabulary reaches in fewer rows
 
 
-CPU_CHUNKS = Chunks(512, 8)
-GPU_CHUNKS = Chunks(1024, 256)
+CPU_CHUNKS = Chunks(512, 8, 2**26)
+GPU_CHUNKS = Chunks(1024, 256, 2**30)
 
 
 def head_loss(
@@ -47,8 +48,9 @@ class _HeadLoss(torch.autograd.Function):
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_grad = torch.empty_like(hidden) if training else None
         head_grad = torch.zeros_like(weight) if training and ctx.needs_input_grad[1] else None
-        for start in range(0, len(hidden), chunks.logit_rows):
-            rows = slice(start, start + chunks.logit_rows)
+        size = min(chunks.logit_rows, chunks.most_logits // len(weight))
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
             logits = head.forward(hidden[rows])
             total += _cross_entropy(logits, labels[rows], logits if training else None, 1.0, transform, chunks)
             if hidden_grad is not None:

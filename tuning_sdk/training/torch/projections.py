@@ -5,6 +5,7 @@ An adapter's gradient goes straight into its float32 `total_grad`: autograd's ow
 tensors would cost more than computing them.
 """
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -18,48 +19,49 @@ _Narrow = tuple[Tensor | None, Tensor | None]  # the adapters' narrow product, a
 
 
 class _Adapters:
-    """The adapters of some linear modules as one, since a product this narrow costs less than calling for it.
-
-    Each A becomes rows of `down`, and each B a block on the diagonal of `up`.
-    """
+    """The adapters of modules that share an input. Their A matrices become the rows of one, for a single product."""
 
     def __init__(self, linears: Linears) -> None:
-        self.first, modules = linears.modules[0], linears.modules
+        self.first, self._widths = linears.modules[0], linears.widths
         self.scale: float = self.first.lora_scale
-        downs, ups = [module.lora_A.weight for module in modules], [module.lora_B.weight for module in modules]
-        self.weights = [*downs, *ups]
-        with torch.no_grad():
-            self.down, self.up = torch.cat(downs), torch.block_diag(*ups)
-        self._widths = linears.widths
-        for weight, part in zip(self.weights, self._parts(self.down, self.up), strict=True):
-            weight.data = part
-
-    def _parts(self, down: Tensor, up: Tensor) -> list[Tensor]:
-        if (count := len(self._widths)) == 1:
-            return [down, up]
-        rank = len(down) // count
-        blocks = (rows.narrow(1, index * rank, rank) for index, rows in enumerate(up.split_with_sizes(self._widths)))
-        return [*down.chunk(count), *blocks]
+        self._downs = [module.lora_A.weight for module in linears.modules]
+        self._ups = [module.lora_B.weight for module in linears.modules]
+        self.down = torch.cat(self._downs).detach()
+        for weight, rows in zip(self._downs, self.down.chunk(len(self._downs)), strict=True):
+            weight.data = rows
 
     @cached_property
     def _total_grads(self) -> list[Tensor]:
-        return [weight.total_grad for weight in self.weights]
+        return [weight.total_grad for weight in (*self._downs, *self._ups)]
+
+    def _each(self, wide: Tensor, narrow: Tensor) -> Iterable[tuple[Tensor, Tensor, Tensor]]:
+        """Give each module's B with its columns of the two."""
+        if len(self._ups) == 1:
+            return [(self._ups[0], wide, narrow)]
+        return zip(self._ups, wide.split_with_sizes(self._widths, 1), narrow.chunk(len(self._ups), 1), strict=True)
 
     def add_product(self, inputs: Tensor, output: Tensor) -> _Narrow:
         kept = None
         if self.first.lora_dropout and self.first.lora_A.training:
             inputs, kept = torch.native_dropout(inputs, self.first.lora_dropout, True)
         narrow = torch.mm(inputs, self.down.T)
-        output.addmm_(narrow, self.up.T, alpha=self.scale)
+        for up, own_output, own_narrow in self._each(output, narrow):
+            own_output.addmm_(own_narrow, up.T, alpha=self.scale)
         return narrow, kept
 
     def add_weight_grads(self, inputs: Tensor, narrow: Tensor, kept: Tensor | None, grad: Tensor) -> Tensor:
         """Return the gradient of the narrow product."""
-        narrow_grad, up_grad = torch.mm(grad, self.up), torch.mm(narrow.T, grad).T
+        narrow_grad, up_grads = torch.empty_like(narrow), []
+        for (up, own_grad, own_narrow), result in zip(
+            self._each(grad, narrow), narrow_grad.chunk(len(self._ups), 1), strict=True
+        ):
+            torch.mm(own_grad, up, out=result)
+            up_grads.append(torch.mm(own_narrow.T, own_grad).T)
         if kept is not None:
             inputs = inputs * kept
             narrow_grad /= 1 - self.first.lora_dropout
-        torch._foreach_add_(self._total_grads, self._parts(torch.mm(narrow_grad.T, inputs), up_grad), alpha=self.scale)
+        down_grads = torch.mm(narrow_grad.T, inputs).chunk(len(self._downs))
+        torch._foreach_add_(self._total_grads, [*down_grads, *up_grads], alpha=self.scale)
         return narrow_grad
 
     def add_input_grad(self, narrow_grad: Tensor, kept: Tensor | None, total: Tensor) -> None:
@@ -77,7 +79,7 @@ class Projection:
         self._adapters: _Adapters | None = None
 
     def join_adapters(self) -> None:
-        """Call this once the adapters have values. Their weights become views of joined matrices."""
+        """Call this once the adapters have values."""
         if hasattr(self.linears.modules[0], "lora_A"):
             self._adapters = _Adapters(self.linears)
 
@@ -92,7 +94,7 @@ class Projection:
     def _trained(self, inputs: Tensor) -> list[Tensor | None]:
         """Return the weights that autograd is told of. An adapter's serves only to have `backward` called."""
         if self._adapters:
-            return [] if inputs.requires_grad else [self._adapters.weights[0]]
+            return [] if inputs.requires_grad else [self._adapters.first.lora_A.weight]
         return [tensor for module in self.linears.modules for tensor in (module.weight, module.bias)]
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, _Narrow]:
