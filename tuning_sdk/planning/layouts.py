@@ -17,7 +17,7 @@ from tuning_sdk.planning.tpu_memory import row_tokens, tpu_memory
 
 # Larger micro-batches than these are no faster.
 _AMPLE_TOKENS = {"GPU": 8192, "TPU": 8192, "": 1024}
-_AMPLE_PREFIXES = 16  # each micro-batch computes the shared prefix again
+_AMPLE_PREFIXES = 8  # each micro-batch computes the shared prefix again
 _LEAST_TOKENS = 128
 
 

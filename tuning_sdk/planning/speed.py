@@ -14,6 +14,7 @@ from tuning_sdk.planning.tpu_memory import row_tokens, shares_prefixes
 _MATMUL_SHARE = {"A100 40GB": 0.68, "A100 80GB": 0.68, "GPU": 0.58, "TPU": 0.45, "": 1.0}
 _BYTES_MOVED_PER_ACTIVATION = {"torch": 24, "jax": 8}  # XLA fuses elementwise work
 _SECONDS_PER_LAYER = 1.5e-3  # of Python, to launch a layer's forward and backward kernels
+_CPU_SECONDS_PER_LAYER = 5e-3  # longer, since each matmul leaves the caches cold; more cores don't shorten it
 _LINK_SHARE = 0.7
 _UNHIDDEN_SHARE = 0.15  # of the shorter of computing and gathering, which overlap
 
@@ -54,7 +55,8 @@ class StepClock:
         labels = self.work.label_tokens / min(count, self.work.sequences)
         busy = tokens * (self.per_token + again * self.forward) + labels * self.per_label
         busy += rounds * (2 + again) * self.per_pass
-        launch = 0 if self.engine == "jax" else rounds * self.depth * _SECONDS_PER_LAYER * (1 + again / 2)
+        per_layer = _SECONDS_PER_LAYER if self.devices.kind else _CPU_SECONDS_PER_LAYER
+        launch = 0 if self.engine == "jax" else rounds * self.depth * per_layer * (1 + again / 2)
         busy = max(busy, launch) if self.devices.kind else busy + launch
         others = (count - 1) / count
         scattered = sharded and self.full

@@ -6,6 +6,7 @@ import pytest
 
 from tests.unit.planning.planned import LARGE, MEDIUM, SMALL, plan, random_examples
 from tuning_sdk.accelerators import catalog, with_clusters
+from tuning_sdk.datasets.packing import computed_tokens
 from tuning_sdk.errors import CostLimitError, InvalidRequestError, NoMachineFitsError, QuotaError
 from tuning_sdk.pipeline.parameters import PipelineParameters
 from tuning_sdk.planning import TuningPlan
@@ -173,6 +174,14 @@ def test_a_shared_prompt_is_paid_for_once():
     shared, apart = random_examples(shared=1000), random_examples(own=(1020, 1060))
     speeds = [plan(machine_type="a2-highgpu-1g", examples=each).tokens_per_second for each in (shared, apart)]
     assert speeds[0] > 4 * speeds[1]
+
+
+@pytest.mark.parametrize(("shared", "own"), [(550, (10, 50)), (2000, (100, 300))])
+def test_hardly_a_step_computes_a_long_shared_prompt_twice(shared, own):
+    examples = random_examples(800, shared=shared, own=own)
+    chosen = plan("HuggingFaceTB/SmolLM2-135M-Instruct", backend="local", examples=examples)
+    sizes = [computed_tokens(examples.sequences(range(start, start + 8))) for start in range(0, 800, 8)]
+    assert sum(size > chosen.layout.micro_batch_tokens for size in sizes) <= 3
 
 
 def test_defaults_are_resolved_and_explained():

@@ -10,6 +10,7 @@ from tuning_sdk.architectures import families
 from tuning_sdk.datasets.examples import TokenSequence
 from tuning_sdk.training.torch import loss, passes
 from tuning_sdk.training.torch.engine import TorchEngine
+from tuning_sdk.training.torch.matmuls import Linears
 
 SEQUENCES = jobs.random_sequences()
 
@@ -128,6 +129,17 @@ def test_qlora_matches_the_four_bit_model_that_transformers_loads(tmp_path, tiny
 def test_sixteen_bit_arithmetic_is_close_to_float32(tmp_path, tiny_model, dtype, tolerance, method):
     parameters = jobs.parameters_for(tmp_path, tiny_model("qwen3"), method=method, dtype=dtype)
     assert_matches_stock(parameters, tolerance=tolerance)
+
+
+def test_the_loss_scale_keeps_a_confident_tokens_gradient_from_vanishing_in_float16():
+    torch.manual_seed(0)
+    head, hidden, grads = torch.nn.Linear(64, 2, bias=False).requires_grad_(False), torch.zeros(1, 64), []
+    head.weight.mul_(0.01)[:, 0], hidden[0, 0] = torch.tensor([0.0, -0.01]), 700
+    for dtype in (torch.float32, torch.float16):
+        rows = hidden.to(dtype).detach().requires_grad_()
+        loss.head_loss(rows, Linears(head.to(dtype)), torch.tensor([0]), 2.0**16, (1, None), loss.CPU_CHUNKS).backward()
+        grads.append(rows.grad[0, 1:].float())
+    assert (grads[1] - grads[0]).norm() < 0.01 * grads[0].norm()
 
 
 def test_changing_one_example_leaves_anothers_loss_alone(tmp_path, tiny_model):

@@ -54,7 +54,7 @@ class _HeadLoss(torch.autograd.Function):
             logits = head.forward(hidden[rows])
             total += _cross_entropy(logits, labels[rows], logits if training else None, 1.0, transform, chunks)
             if hidden_grad is not None:
-                torch.mul(head.backward(logits), scale * transform[0], out=hidden_grad[rows])
+                hidden_grad[rows] = head.backward(logits, scale * transform[0])
             if head_grad is not None:
                 head_grad.addmm_(logits.T, hidden[rows], alpha=scale * transform[0])
             del logits

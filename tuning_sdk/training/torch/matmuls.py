@@ -36,21 +36,23 @@ class Linears:
                 torch.addmm(module.bias, inputs, _matrix(module).T, out=part)
         return output
 
-    def backward(self, grad: Tensor) -> Tensor:
-        """Return the gradient of the inputs."""
+    def backward(self, grad: Tensor, scale: float = 1.0) -> Tensor:
+        """Return `scale` times the gradient of the inputs. In float16 it is scaled before it is rounded."""
         if arranged := self._arranged:
-            return torch.ops.mkldnn._linear_pointwise.default(grad, arranged.backward, None, "none", [], "")
-        first, *others = grad.split(self.widths, 1)
-        total = torch.mm(first, _matrix(self.modules[0]))
-        for module, part in zip(self.modules[1:], others, strict=True):
-            total.addmm_(part, _matrix(module))
+            total = torch.ops.mkldnn._linear_pointwise.default(grad, arranged.backward, None, "none", [], "")
+            return total if scale == 1 else total.mul_(scale)
+        total = grad.new_empty(len(grad), self.modules[0].in_features)
+        for index, (module, part) in enumerate(zip(self.modules, grad.split(self.widths, 1), strict=True)):
+            total.addmm_(part, _matrix(module), beta=min(index, 1), alpha=scale)
         return total
 
     def arrange(self) -> None:
         """Work from two arranged copies of the frozen weights, which are not read again."""
-        weight, reorder = torch.cat([module.weight for module in self.modules]), torch.ops.mkldnn._reorder_linear_weight
+        weights, reorder = [module.weight for module in self.modules], torch.ops.mkldnn._reorder_linear_weight
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
         bias = None if self.modules[0].bias is None else torch.cat([module.bias for module in self.modules])
-        self._arranged = _Arranged(reorder(weight, _TYPICAL_ROWS), reorder(weight.T.contiguous(), _TYPICAL_ROWS), bias)
+        backward = reorder(weight.T.contiguous(), _TYPICAL_ROWS)  # first, so that there are never three copies
+        self._arranged = _Arranged(reorder(weight, _TYPICAL_ROWS), backward, bias)
 
 
 def _matrix(linear: Any) -> Tensor:

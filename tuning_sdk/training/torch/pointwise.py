@@ -36,8 +36,9 @@ class _RmsNorm(torch.autograd.Function):
         scaled = torch.addcmul(grad, grad, weight) if ctx.plus_one else grad * weight
         # Weight normalisation, which has a fused kernel, sets each row to a length. Here that is the width's root.
         length = inputs.new_full((factor.numel(), 1), math.sqrt(width))
+        # On CUDA it takes the gradient to be contiguous without checking.
         input_grad, _ = torch.ops.aten._weight_norm_interface_backward.default(
-            scaled.view(-1, width), inputs.view(-1, width), length, length / factor.view(-1, 1), 0
+            scaled.contiguous().view(-1, width), inputs.view(-1, width), length, length / factor.view(-1, 1), 0
         )
         return input_grad.view_as(inputs), weight_grad, None, None
 
