@@ -19,7 +19,7 @@ _DISTRIBUTED_BYTES = 130 * _MIB
 # oneDNN builds kernels for each new shape of product, and new shapes grow rare. These are the start of that curve,
 # the bytes added each time that the number of passes doubles, and the most.
 _KERNEL_BYTES = (75 * _MIB, 31 * _MIB, 300 * _MIB)
-_ONE_PASS_KERNEL_BYTES = 45 * _MIB
+_ONE_PASS_KERNEL_BYTES = 38 * _MIB
 _FLOAT32_KERNEL_BYTES = 60 * _MIB  # only arranged weights go through oneDNN then
 MOST_ARRANGED_BYTES = 2**28  # up to this, the layers' matrices, or the head, are held once for each direction
 _HEAP_SLACK = 0.15
