@@ -15,8 +15,8 @@ from tuning_sdk.planning.resident import DataUse
 from tuning_sdk.planning.speed import StepClock
 from tuning_sdk.planning.tpu_memory import row_tokens, tpu_memory
 
-# Larger micro-batches than these are no faster.
-_AMPLE_TOKENS = {"GPU": 8192, "TPU": 8192, "": 1024}
+# Larger micro-batches than these gain little for their memory.
+_AMPLE_TOKENS = {"GPU": 8192, "TPU": 8192, "": 1280}
 _AMPLE_PREFIXES = 8  # each micro-batch computes the shared prefix again
 _LEAST_TOKENS = 128
 
