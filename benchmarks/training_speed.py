@@ -144,7 +144,6 @@ def main() -> None:
             pairs = []
             for _ in range(arguments.rounds):
                 ours, job = run_ours(arguments.model, data, steps)
-                tokens = job.metrics().tokens[1:].sum()
                 trl = run_trl(
                     arguments.model,
                     examples=JobFolder(job.output_dir).train_data.uri,
@@ -155,6 +154,7 @@ def main() -> None:
                     compile=arguments.trl_compile,
                 )
                 pairs.append((trl.seconds / ours.seconds, ours, trl))
+            tokens = job.metrics().tokens[1:].sum()
             pairs.sort(key=lambda pair: pair[0])
             ratio, ours, trl = pairs[(len(pairs) - 1) // 2]
             print(

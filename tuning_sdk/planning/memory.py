@@ -161,10 +161,8 @@ class MemoryModel:
         if self.ours and not self.style.fused:  # the model makes all its logits, and the loss their gradient
             logits = (2 + capped) * labels * shape.vocab_size * (FLOAT if shape.float32_logits else width) + softmax
             return "loss", activations + self.full * labels * self.stream, logits, buffers, 0
-        logits = (
-            min(labels, kernels.logit_rows, kernels.most_logits // shape.vocab_size) * shape.vocab_size * width
-            + softmax
-        )
+        rows = min(labels, kernels.logit_rows, kernels.most_logits // shape.vocab_size)
+        logits = rows * shape.vocab_size * width + softmax
         return "loss", activations + 2 * labels * self.stream, logits, buffers, self.full * self.sizes.table * width
 
     def _layers(

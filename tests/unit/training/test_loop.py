@@ -240,11 +240,10 @@ def test_data_without_labels_fails(tmp_path, tiny_model):
 
 def test_float16_takes_an_overflowed_step_again_with_a_lower_scale(tmp_path, tiny_model):
     one_label = [TokenSequence(ids, np.arange(len(ids)) == 5) for ids, _ in SEQUENCES[:1]]
-    parameters = jobs.parameters_for(tmp_path, tiny_model(), dtype="float16")
+    parameters = jobs.parameters_for(tmp_path, tiny_model(initializer_range=0.02), dtype="float16")
     half, single = TorchEngine(parameters), TorchEngine(parameters.model_copy(update={"dtype": "float32"}))
-    half.restore(dict(half.state(optimizer=True)) | {"loss_scale": torch.tensor([2.0**22])}, optimizer=True)
     results = [engine.train_step(one_label, 1, 1e-3) for engine in (half, single)]
-    assert dict(half.state(optimizer=True))["loss_scale"] < 2**22
+    assert dict(half.state(optimizer=True))["loss_scale"] < 2**16
     assert results[0].grad_norm == pytest.approx(results[1].grad_norm, rel=0.01)
 
 

@@ -122,8 +122,10 @@ class _Attend(torch.autograd.Function):
         (all_queries, pairs), (query_grads, pairs_grad) = _by_key_head(rows, heads), _by_key_head(rows_grad, heads)
         total = pairs.new_zeros(pairs.shape, dtype=torch.float32)
         for block, weights, grads in zip(blocks, kept, _cut(grad, heads, blocks), strict=True):
-            queries, gathered, flat_grads = all_queries[:, block.queries], _gather(pairs, block), grads.flatten(1, 2)
-            queries, (keys, values), squashed = queries.flatten(1, 2), gathered.unbind(), None
+            queries, flat_grads = all_queries[:, block.queries].flatten(1, 2), grads.flatten(1, 2)
+            gathered = _gather(pairs, block)
+            keys, values = gathered.unbind()
+            squashed = None
             if weights is None:
                 weights, squashed = _weights(queries, keys, block, heads)
             scores_grad = _scaled_product(flat_grads, values.mT, heads.scale)
@@ -140,17 +142,18 @@ class _Attend(torch.autograd.Function):
 
 
 def _by_key_head(rows: Tensor, heads: Heads) -> tuple[Tensor, Tensor]:
-    """View the queries as [key heads, tokens, heads for each, width], and the rest as [2, key heads, tokens, width]."""
+    """View the queries as `_grouped` does, and the keys and values as [2, key heads, tokens, width]."""
     queries, pairs = rows.tensor_split([heads.queries * heads.width], 1)
-    return (
-        queries.view(len(rows), heads.keys, -1, heads.width).transpose(0, 1),
-        pairs.view(len(rows), 2, heads.keys, heads.width).permute(1, 2, 0, 3),
-    )
+    return _grouped(queries, heads), pairs.view(len(rows), 2, heads.keys, heads.width).permute(1, 2, 0, 3)
+
+
+def _grouped(rows: Tensor, heads: Heads) -> Tensor:
+    """View rows of query heads as [key heads, tokens, heads for each, width]."""
+    return rows.view(len(rows), heads.keys, -1, heads.width).transpose(0, 1)
 
 
 def _cut(rows: Tensor, heads: Heads, blocks: list[_Block]) -> tuple[Tensor, ...]:
-    by_key_head = rows.view(len(rows), heads.keys, -1, heads.width).transpose(0, 1)
-    return by_key_head.split_with_sizes([block.size for block in blocks], 1)
+    return _grouped(rows, heads).split_with_sizes([block.size for block in blocks], 1)
 
 
 def _gather(pairs: Tensor, block: _Block) -> Tensor:

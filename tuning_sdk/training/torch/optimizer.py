@@ -72,7 +72,9 @@ class Optimizer:
 
     @torch.no_grad()
     def _refresh_parameters(self) -> None:
-        if not self._is_sharded:  # a copy onto itself does nothing
+        # A float32 parameter is its own master, but for an adapter's, which a projection may have joined to others.
+        are_masters = self._settings.dtype == "float32" and self._settings.method == "full"
+        if not (are_masters or self._is_sharded):
             torch._foreach_copy_(self._parameters, self._masters)  # type: ignore[arg-type]
 
     def _local_state(self, moments: bool) -> Iterator[tuple[str, nn.Parameter, Tensor]]:

@@ -34,11 +34,12 @@ class _Adapters:
     def _total_grads(self) -> list[Tensor]:
         return [weight.total_grad for weight in (*self._downs, *self._ups)]
 
-    def _each(self, wide: Tensor, narrow: Tensor) -> Iterable[tuple[Tensor, Tensor, Tensor]]:
-        """Give each module's B with its columns of the two."""
+    def _each(self, wide: Tensor, *narrow: Tensor) -> Iterable[tuple[Tensor, ...]]:
+        """Give each module's B with its columns of each tensor."""
         if len(self._ups) == 1:
-            return [(self._ups[0], wide, narrow)]
-        return zip(self._ups, wide.split_with_sizes(self._widths, 1), narrow.chunk(len(self._ups), 1), strict=True)
+            return [(self._ups[0], wide, *narrow)]
+        parts = (tensor.chunk(len(self._ups), 1) for tensor in narrow)
+        return zip(self._ups, wide.split_with_sizes(self._widths, 1), *parts, strict=True)
 
     def add_product(self, inputs: Tensor, output: Tensor) -> _Narrow:
         kept = None
@@ -52,9 +53,7 @@ class _Adapters:
     def add_weight_grads(self, inputs: Tensor, narrow: Tensor, kept: Tensor | None, grad: Tensor) -> Tensor:
         """Return the gradient of the narrow product."""
         narrow_grad, up_grads = torch.empty_like(narrow), []
-        for (up, own_grad, own_narrow), result in zip(
-            self._each(grad, narrow), narrow_grad.chunk(len(self._ups), 1), strict=True
-        ):
+        for up, own_grad, own_narrow, result in self._each(grad, narrow, narrow_grad):
             torch.mm(own_grad, up, out=result)
             up_grads.append(torch.mm(own_narrow.T, own_grad).T)
         if kept is not None:
